@@ -12,7 +12,7 @@ RELEASE := 37b4234
 # An install on the host, a crash in the middle of stops, and the order of a pod's containers.
 CORE := faults::the_proxy_is_killed sequence::a_hold_longer
 
-.PHONY: test lint demo bench soak test-more test-oldest test-runtimes test-vm test-upgrade test-package tools
+.PHONY: test lint demo bench soak test-more test-manual test-oldest test-runtimes test-vm test-upgrade test-package tools
 
 test: lint
 	@$(LAB) vendors
@@ -29,6 +29,11 @@ lint: tools
 test-more: tools
 	cargo build --locked --workspace
 	cargo test --locked --workspace --test cluster -- --test-threads $(SIDE_BY_SIDE) --nocapture more::
+
+test-manual: demo
+	@$(LAB) manual-tools
+	cargo build --locked --workspace
+	cargo test --locked --workspace --test cluster -- --ignored --nocapture more::manual
 
 test-oldest:
 	LAB_KUBERNETES=1.31.4 $(MAKE) test
@@ -47,7 +52,7 @@ test-vm: tools
 	cargo build --locked --workspace
 	integration/lab/vm $(OUT)/debug/demo /var/tmp/demo.svg
 	cargo --config 'target."cfg(unix)".runner="$(abspath integration/lab/vm)"' test --locked --workspace --test cluster -- \
-	  --nocapture --test-threads 1 $(CORE)
+	  --nocapture --test-threads 1 $(CORE) --skip more::
 
 # The two builds share their dependencies. Without a profile of its own, cargo would take one for the other.
 test-upgrade: tools

@@ -8,6 +8,7 @@ mod metrics;
 mod protection;
 mod rpc;
 mod stand_ins;
+mod telling;
 mod watches;
 mod wire;
 mod withdrawals;
@@ -40,8 +41,9 @@ use crate::balancer::remote::Remote;
 use crate::cluster::evictions::Evictions;
 use crate::cluster::{self, Cluster};
 use crate::events::Events;
-use crate::hold::{Input, Reason, Rule};
+use crate::hold::{Input, Mode, Reason, Rule};
 use crate::routes::pod::Pod;
+use crate::savings::Savings;
 use crate::status::AgentStatus;
 use crate::{api, serve, socket};
 
@@ -51,6 +53,7 @@ struct Agent {
     rule: Rule,
     protection: Protection,
     metrics: Metrics,
+    savings: Savings,
     events: Events,
     watches: Watches,
     actions: Actions,
@@ -86,9 +89,11 @@ async fn serve(flags: Flags) -> anyhow::Result<()> {
         namespace_selector: flags.namespace_selector,
         mode: flags.mode,
         mode_config_map: flags.mode_config_map,
+        pool: flags.pool,
     };
     let cluster = Cluster::watch(client, options).await?;
     let mut registry = Registry::with_prefix("drainhold");
+    let savings = Savings::new(&mut registry, &flags.savings);
     let (action_metrics, metrics) = (ActionMetrics::new(&mut registry), Metrics::new(registry));
     let events =
         Events::start(cluster.client.clone(), flags.node_name.clone(), metrics.events_dropped.clone());
@@ -101,6 +106,7 @@ async fn serve(flags: Flags) -> anyhow::Result<()> {
     let agent = Arc::new(Agent {
         events,
         metrics,
+        savings,
         stand_ins: StandIns::new(flags.cgroup_dir.clone(), flags.rule.rule(), actions.clone()),
         actions,
         evictions: if flags.evict { Some(Evictions::new(flags.evict_config_map).await?) } else { None },
@@ -139,7 +145,12 @@ impl Agent {
     fn page(&self, path: &str) -> Option<serve::Page> {
         match path {
             "/status" => Some(serve::Page::Json(serde_json::json!(self.status()))),
-            "/metrics" => Some(serve::Page::Metrics(self.metrics.page(&self.status()))),
+            "/metrics" => {
+                let now = Instant::now();
+                self.watches.candidates().iter().for_each(|pod| drop(self.savings.expect(pod, now)));
+                self.savings.forget_unused(now);
+                Some(serve::Page::Metrics(self.metrics.page(&self.status())))
+            }
             _ => None,
         }
     }
@@ -151,8 +162,10 @@ impl Agent {
     }
 
     fn standing_orders(&self) -> api::StandingOrders {
-        let pass_all = self.cluster.state().mode.exemption().map_or("", Reason::name).into();
-        let orders = api::StandingOrders { version: 0, pass_all, pods: self.watches.orders() };
+        let state = self.cluster.state();
+        let holds_any = state.pods.values().any(|pod| state.mode_of(pod) == Mode::Hold);
+        let pass_all = state.mode.exemption().filter(|_| !holds_any).map_or("", Reason::name).into();
+        let orders = api::StandingOrders { version: 0, pass_all, pods: self.watches.orders(&state) };
         let version = BuildHasherDefault::<DefaultHasher>::default().hash_one(orders.encode_to_vec());
         api::StandingOrders { version, ..orders }
     }

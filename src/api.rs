@@ -1,11 +1,12 @@
 //! The APIs between the proxy, the agent, the sidecar and the controller, generated from `proto/`.
 
 use std::marker::PhantomData;
-use std::time::Duration;
 
 use prost::Message;
 use tonic::codec::{BufferSettings, Codec};
 use tonic_prost::{ProstDecoder, ProstEncoder};
+
+pub use crate::duration::millis;
 
 tonic::include_proto!("drainhold.v1");
 
@@ -32,11 +33,6 @@ impl<T: Message + 'static, U: Message + Default + 'static> Codec for SmallCodec<
     fn decoder(&mut self) -> Self::Decoder {
         ProstDecoder::new(BufferSettings::new(256, 256))
     }
-}
-
-/// A duration as it crosses the socket.
-pub fn millis(duration: Duration) -> u64 {
-    duration.as_millis().try_into().unwrap_or(u64::MAX)
 }
 
 impl From<&crate::routes::pod::Pod> for Pod {

@@ -58,6 +58,8 @@ pub struct Options {
     /// The namespace and name of a ConfigMap whose `mode` overrides `mode`. The controller has one only if it
     /// serves sidecars, and then follows namespaces too.
     pub mode_config_map: Option<(String, String)>,
+    /// The key `mode.POOL` there overrides `mode` in turn.
+    pub pool: Option<String>,
 }
 
 pub struct Cluster {
@@ -80,6 +82,12 @@ pub struct State {
     pub changed_namespaces: HashSet<String>,
     /// By UID: when each binding that is watched was last written.
     pub binding_writes: HashMap<String, watch::Sender<Option<Instant>>>,
+}
+
+impl State {
+    pub fn mode_of(&self, pod: &Pod) -> Mode {
+        self.mode.with(self.catalog.mode_in(&pod.namespace))
+    }
 }
 
 impl Cluster {
@@ -115,9 +123,12 @@ impl Cluster {
             watches.push(cluster.follow(mirror, Self::on_namespace).boxed());
         }
         if let Some((namespace, name)) = &options.mode_config_map {
+            let pool = options.pool.clone();
             let named = all().fields(&format!("metadata.name={name}"));
             let mirror = Mirror::new("configmaps", Api::namespaced(client(), namespace), named);
-            watches.push(cluster.follow(mirror, Self::on_mode).boxed());
+            watches.push(
+                cluster.follow(mirror, move |this, change| this.on_mode(change, pool.as_deref())).boxed(),
+            );
         }
         let Some(node) = options.node else {
             return try_join_all(watches).await.map(|_| cluster);
@@ -246,11 +257,10 @@ impl Cluster {
 
     /// Deleting the ConfigMap or its key changes nothing, so that it can neither turn holding on nor end
     /// the holds of an uninstall.
-    fn on_mode(&self, change: Change<core::ConfigMap>) {
-        let Some(text) = change.into_object().ok().and_then(|object| object.data?.remove("mode")) else {
-            return;
-        };
-        match text.parse() {
+    fn on_mode(&self, change: Change<core::ConfigMap>, pool: Option<&str>) {
+        let data = change.into_object().ok().and_then(|object| object.data).unwrap_or_default();
+        let Some(mode) = Mode::configured(&data, pool).transpose() else { return };
+        match mode {
             Ok(mode) if mode == self.state().mode => {}
             Ok(mode) => {
                 tracing::info!(?mode, "the mode has changed");

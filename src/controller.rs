@@ -30,7 +30,7 @@ use self::metrics::Metrics;
 use crate::balancer::{self, Askable};
 use crate::cluster::{self, Cluster};
 use crate::routes::kinds::RouteKind;
-use crate::serve;
+use crate::{savings, serve};
 
 /// Of its Lease and its ConfigMap, and the audience of its callers' tokens.
 const NAME: &str = "drainhold-controller";
@@ -71,6 +71,9 @@ pub struct Flags {
     /// One more kind of route, as the agent's flag takes it
     #[arg(long, env = "DRAINHOLD_ROUTE_KIND", value_name = "KIND.GROUP=PATH,...", value_delimiter = ';')]
     route_kind: Vec<RouteKind>,
+
+    #[command(flatten)]
+    savings: savings::Flags,
 
     #[command(flatten)]
     balancers: balancer::Flags,
@@ -123,7 +126,7 @@ async fn serve(flags: Flags, election: &mut Option<Election>) -> anyhow::Result<
         cloud_rate: flags.cloud_rate.into(),
         callers: Callers::new(client.clone(), &namespace, &flags.agent_account),
         learner: Learner::new(cluster.clone(), &namespace),
-        metrics: Arc::default(),
+        metrics: Arc::new(Metrics::new(&flags.savings)),
         leading: watch::Sender::new(false),
         cluster,
     });

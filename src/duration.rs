@@ -37,6 +37,15 @@ pub fn show(duration: Duration) -> String {
     format!("{}s", (duration.as_secs_f64() * 10.0).round() / 10.0)
 }
 
+pub fn show_ms(millis: u64) -> String {
+    show(Duration::from_millis(millis))
+}
+
+/// A duration as it crosses a socket, or is stored.
+pub fn millis(duration: Duration) -> u64 {
+    duration.as_millis().try_into().unwrap_or(u64::MAX)
+}
+
 #[cfg(test)]
 mod tests {
     use super::*;

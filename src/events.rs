@@ -12,8 +12,12 @@ use tokio::time::{sleep_until, timeout};
 use tracing::warn;
 
 use crate::api;
-use crate::duration::show;
-use crate::hold::{Evidence, Reason};
+use crate::duration::{show, show_ms};
+use crate::hold::{Evidence, Reason, Story};
+
+/// The annotation in which an Event has its [`Story`], as JSON.
+pub const STORY: &str = "drainhold/story";
+const MAX_STORY: usize = 16 << 10;
 
 /// Two Events for each pod of a full node that is drained.
 const QUEUE: usize = 512;
@@ -29,11 +33,17 @@ pub struct Event {
     reason: &'static str,
     warning: bool,
     message: String,
+    story: Option<String>,
 }
 
 impl Event {
     pub fn new(reason: &'static str, warning: bool, message: String) -> Self {
-        Self { reason, warning, message }
+        Self { reason, warning, message, story: None }
+    }
+
+    pub fn with(self, story: Option<&Story>) -> Self {
+        let story = story.map(|story| serde_json::json!(story).to_string());
+        Self { story: story.filter(|text| text.len() <= MAX_STORY), ..self }
     }
 
     pub fn holding(evidence: &Evidence, limit: Duration, observing: bool) -> Self {
@@ -42,28 +52,47 @@ impl Event {
         let verb = if observing { "Observe mode, would hold" } else { "Holding" };
         let message = format!("{verb} the stop for {balancers}; the limit is {}", show(limit));
         let message = problems.iter().fold(message, |message, problem| format!("{message}; {problem}"));
-        Self { reason: "Holding", warning: !problems.is_empty(), message }
+        Self::new("Holding", !problems.is_empty(), message)
     }
 
     /// `None` for a stop that no balancer was waited for, such as a Job's or a liveness restart.
-    pub fn of_outcome(outcome: &api::Outcome) -> Option<Self> {
+    pub fn of_outcome(outcome: &api::Outcome, story: Option<&Story>) -> Option<Self> {
+        let traffic = story.and_then(|story| story.traffic.as_ref());
+        let served = traffic.map(|traffic| format!(", and served {}", traffic.served())).unwrap_or_default();
         let reason = Reason::from_name(&outcome.reason);
         let timed_out = reason.is_some_and(Reason::timed_out);
         let message = match outcome.held {
-            true => format!("Held {}: {}", show(Duration::from_millis(outcome.held_ms)), outcome.detail),
+            true => format!("Held {}{served}: {}", show_ms(outcome.held_ms), outcome.detail),
             // The wait was over before the kubelet asked, as it is after a long `preStop: sleep`.
             false if reason.is_some_and(Reason::ran_its_course) => format!("Not held: {}", outcome.detail),
             false => return None,
         };
         let warning =
             timed_out || matches!(reason, Some(Reason::InUse | Reason::AgentAway | Reason::ApiAway));
-        Some(Self { reason: if timed_out { "HoldTimedOut" } else { "Released" }, warning, message })
+        Some(Self::new(if timed_out { "HoldTimedOut" } else { "Released" }, warning, message).with(story))
     }
 
-    pub fn would_have_held(time: Duration, detail: &str) -> Self {
-        let message = format!("Observe mode, would have held {}: {detail}", show(time));
-        Self { reason: "Released", warning: false, message }
+    pub fn would_have_held(time: Duration, detail: &str, story: &Story) -> Self {
+        let time = show(time);
+        let event = match lost(story) {
+            Some(lost) => {
+                let message = format!("Observe mode, would have held at least {time}: {lost}");
+                Self::new("SignalledEarly", true, message)
+            }
+            None => Self::new("Released", false, format!("Observe mode, would have held {time}: {detail}")),
+        };
+        event.with(Some(story))
     }
+
+    pub fn unprotected(story: &Story) -> Self {
+        let lost = lost(story).map(|lost| format!(": {lost}")).unwrap_or_default();
+        let message = format!("Not held, since no kubelet is connected to drainhold on this node{lost}");
+        Self::new("Unprotected", true, message).with(Some(&Story { waits: Vec::new(), ..story.clone() }))
+    }
+}
+
+fn lost(story: &Story) -> Option<String> {
+    Some(story.traffic.as_ref().filter(|_| story.was_early())?.lost())
 }
 
 #[derive(Clone)]
@@ -88,6 +117,7 @@ impl Events {
         let event = core::Event {
             metadata: ObjectMeta {
                 namespace: Some(pod.namespace.clone()),
+                annotations: event.story.map(|story| [(STORY.into(), story)].into()),
                 generate_name: Some(format!("{}-", pod.name)),
                 ..Default::default()
             },
@@ -159,7 +189,7 @@ mod tests {
     fn told(held: bool, reason: &str) -> Option<(&'static str, bool, String)> {
         let outcome =
             api::Outcome { pod: None, held, held_ms: 18_240, reason: reason.into(), detail: "why".into() };
-        Event::of_outcome(&outcome).map(|event| (event.reason, event.warning, event.message))
+        Event::of_outcome(&outcome, None).map(|event| (event.reason, event.warning, event.message))
     }
 
     #[test]
@@ -194,7 +224,7 @@ mod tests {
         let (queue, mut queued) = mpsc::channel(QUEUE);
         let events = Events { node: "node".into(), queue, dropped: Counter::default() };
         for _ in 0..QUEUE + 7 {
-            events.publish(api::Pod::default(), Event::would_have_held(GAP, &"€".repeat(1000)));
+            events.publish(api::Pod::default(), Event::new("Released", false, "€".repeat(1000)));
         }
         assert_eq!(events.dropped.get(), 7);
         assert!((1020..=1024).contains(&queued.recv().await.unwrap().message.unwrap().len()));

@@ -12,18 +12,18 @@ const MAY_USE: [(&str, &[&str]); 12] = [
     ("cluster", &["hold", "routes"]),
     ("balancer", &["hold", "routes", "cluster", "api"]),
     ("stand_in", &["hold", "routes", "traffic", "cgroup"]),
-    ("controller", &["hold", "routes", "cluster", "balancer", "api", "events", "serve"]),
+    ("controller", &["hold", "routes", "cluster", "balancer", "api", "events", "savings", "serve"]),
     ("sidecar", &["hold", "routes", "traffic", "api", "serve"]),
     (
         "agent",
         &[
             "hold", "routes", "traffic", "cluster", "balancer", "stand_in", "cgroup", "events", "api",
-            "serve", "socket", "status",
+            "savings", "serve", "socket", "status",
         ],
     ),
     ("proxy", &["hold", "api", "socket"]),
     ("host", &["hold", "api", "socket", "status"]),
-    ("cli", &["hold", "routes", "cluster", "host", "api", "socket", "status"]),
+    ("cli", &["hold", "routes", "cluster", "host", "api", "events", "serve", "socket", "status"]),
 ];
 
 fn src() -> PathBuf {

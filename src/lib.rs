@@ -20,6 +20,7 @@ mod layers;
 pub mod log;
 pub mod proxy;
 pub mod routes;
+mod savings;
 mod serve;
 pub mod sidecar;
 pub mod socket;

@@ -7,9 +7,19 @@ use std::process::ExitCode;
 use clap::{CommandFactory, Parser, Subcommand};
 use drainhold::{agent, cli, controller, host, log, proxy, sidecar};
 
+/// The manual's first page has the same.
+const TERMS: &str = "Terms:
+  balancer  Whatever sends requests to a pod: kube-proxy, an ingress, a cloud's load balancer
+  hold      The wait between a pod's deletion and its SIGTERM
+  let go    A balancer has let go of a pod when it sends it no new requests
+  quiet     A pod is quiet when its sockets have been silent for long enough to tell
+  release   The end of a hold: every balancer has let go, and the pod is quiet
+  limit     The longest that a hold lasts, whatever it is waiting for
+  mode      hold, observe (report what a hold would have saved) or off";
+
 /// Holds a Kubernetes pod's stop until its load balancers have let go.
 #[derive(Parser)]
-#[command(version)]
+#[command(version, after_help = TERMS)]
 struct Cli {
     #[command(subcommand)]
     command: Command,

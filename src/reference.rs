@@ -50,10 +50,25 @@ fn flags<'a>(heading: &str, arguments: impl Iterator<Item = &'a Arg>) -> String 
 fn the_manual_has_every_flag_timing_and_reason() {
     let cli = super::Cli::command();
     let commands = cli.get_subcommands().filter(|command| !command.is_hide_set());
-    let tables =
-        commands.map(|command| flags(&format!("drainhold {}", command.get_name()), command.get_arguments()));
+    // The installer takes all of install's flags.
+    let of_install = |arg: &Arg| {
+        let install = cli.find_subcommand("install").unwrap();
+        install.get_arguments().any(|other| other.get_id() == arg.get_id())
+    };
+    let tables = commands.map(|command| match command.get_name() {
+        "installer" => {
+            let own = command.get_arguments().filter(|arg| !of_install(arg));
+            flags("drainhold installer, besides the flags of install", own)
+        }
+        name => flags(&format!("drainhold {name}"), command.get_arguments()),
+    });
     let all: String = tables.chain([flags("Every command", cli.get_arguments())]).collect();
     check("configuration.md", "flags", &(all + "\n"));
+
+    let terms = super::TERMS.lines().skip(1).filter_map(|line| line.trim().split_once("  "));
+    let terms: String =
+        terms.map(|(term, meaning)| format!("| **{term}** | {} |\n", meaning.trim())).collect();
+    check("../README.md", "terms", &format!("\n| Term | Meaning |\n|---|---|\n{terms}\n"));
 
     let timings = Kind::value_variants().iter().map(|&kind| {
         let t = Timings::default().of(kind, None);

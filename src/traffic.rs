@@ -4,7 +4,9 @@ mod diag;
 mod history;
 pub mod namespaces;
 mod probes;
+mod resets;
 mod socket;
+mod tally;
 mod tracker;
 mod watch;
 

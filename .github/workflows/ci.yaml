@@ -23,7 +23,7 @@ jobs:
     strategy:
       fail-fast: false
       matrix:
-        target: [test, test-more, test-oldest, test-package]
+        target: [test, test-more, test-manual, test-oldest, test-package]
     steps:
       - uses: actions/checkout@v4
       - uses: mamba-org/setup-micromamba@v2
@@ -71,15 +71,30 @@ jobs:
     permissions:
       contents: write
       packages: write
+      # For signing without a key.
+      id-token: write
     env:
       GH_TOKEN: ${{ github.token }}
     steps:
       - uses: actions/checkout@v4
       - uses: azure/setup-helm@v4
+      - uses: sigstore/cosign-installer@v3
       - uses: actions/download-artifact@v4
         with:
           path: dist
           merge-multiple: true
+      - name: List the crates
+        uses: anchore/sbom-action@v0
+        with:
+          file: Cargo.lock
+          format: spdx-json
+          output-file: dist/drainhold.spdx.json
+          upload-artifact: false
+          upload-release-assets: false
+      - name: Take this version's notes from the changelog
+        run: |
+          awk -v version="${GITHUB_REF_NAME#v}" '/^## / { on = $2 == version; next } on' CHANGELOG.md >notes.md
+          test -s notes.md
       - name: Log in
         run: |
           docker login ghcr.io --username "$GITHUB_ACTOR" --password-stdin <<<"$GH_TOKEN"
@@ -94,12 +109,18 @@ jobs:
             docker push "$image-$architecture"
           done
           docker buildx imagetools create --tag "$image" "$image"-{amd64,arm64}
+          digest=$(docker buildx imagetools inspect "$image" --format '{{json .Manifest}}' | jq -r .digest)
+          cosign sign --yes --recursive "$REGISTRY/drainhold@$digest"
+          cosign attest --yes --type spdxjson --predicate dist/drainhold.spdx.json "$REGISTRY/drainhold@$digest"
       - name: Push the chart
         run: |
           daemonset/package-chart "$REGISTRY/drainhold" dist
           helm push dist/drainhold-*.tgz "oci://$REGISTRY/charts"
+          cosign sign --yes "$REGISTRY/charts/drainhold:${GITHUB_REF_NAME#v}"
       - name: Create the release
         run: |
+          daemonset/package-plugin "$GITHUB_SERVER_URL/$GITHUB_REPOSITORY" "$GITHUB_REF_NAME" dist
           cd dist
-          sha256sum drainhold* >SHA256SUMS
-          gh release create "$GITHUB_REF_NAME" --verify-tag --generate-notes drainhold* SHA256SUMS
+          sha256sum drainhold* kubectl-* >SHA256SUMS
+          cosign sign-blob --yes --bundle SHA256SUMS.bundle SHA256SUMS
+          gh release create "$GITHUB_REF_NAME" --verify-tag --notes-file ../notes.md drainhold* kubectl-* SHA256SUMS*

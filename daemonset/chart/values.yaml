@@ -6,8 +6,8 @@ image:
   pullPolicy: IfNotPresent
   pullSecrets: []
 
-# hold, observe (decide and report, but hold nothing) or off. A change takes effect within seconds,
-# and restarts nothing. It applies to every pool.
+# hold, observe (report what a hold would have saved) or off. A change takes effect within seconds,
+# and restarts nothing. A pool or a namespace can have a mode of its own, unless this one is off.
 mode: hold
 
 # The proxy under each kubelet, with its agent. Turn it off where the nodes are not yours.
@@ -109,6 +109,8 @@ gce:
   endpoint: ""
 
 installer:
+  # If false, nothing on any host is changed and nothing can be held. That needs the mode observe.
+  enabled: true
   resources:
     requests: {cpu: 5m, memory: 16Mi}
 
@@ -134,8 +136,11 @@ maxUnavailable: 1
 serviceAccount:
   annotations: {}
 
-# The first two need the Prometheus Operator. Give each the labels that your Prometheus selects by.
+# podMonitor and alerts need the Prometheus Operator. Give each the labels that your Prometheus selects by.
 monitoring:
+  # How many workloads get metrics of their own, in each agent and in the controller. With 0, totals
+  # are by namespace.
+  workloadSeries: 0
   podMonitor:
     enabled: false
     interval: 30s
@@ -154,5 +159,6 @@ monitoring:
 #   poolLabel: karpenter.sh/nodepool
 #   pools:
 #     spot: {proxy: {maxHold: 40s}}
+#     canary: {mode: hold}
 poolLabel: ""
 pools: {}

@@ -39,6 +39,12 @@ cmd_vm-tools() {
   depmod -b "$LAB_TOOLS/kernel" "$(basename "$LAB_TOOLS"/kernel/lib/modules/*)"
 }
 
+# What the commands of the manual need: a registry, and a way to push to it.
+cmd_manual-tools() {
+  install_packages skopeo binutils
+  unpack docker-registry bookworm registry
+}
+
 install_packages() {
   local package missing=()
   for package in "$@"; do

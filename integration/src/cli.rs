@@ -1,11 +1,11 @@
-//! `drainhold check` and `drainhold status`, run as people run them: as a kubectl plugin.
+//! drainhold's commands, run as people run them: as a kubectl plugin.
 
 use std::os::unix::fs::symlink;
 use std::process::Command;
 
 use serde_json::Value;
 
-use crate::Lab;
+use crate::{Lab, Scenario, wait_until};
 
 #[derive(Debug)]
 pub struct Ran {
@@ -30,6 +30,10 @@ impl Ran {
 impl Lab {
     /// Runs a line in a shell that has `kubectl`, and `kubectl drainhold`, set up for this cluster.
     pub fn shell(&self, line: &str) -> Ran {
+        Ran::of(&mut self.shell_command(line))
+    }
+
+    pub fn shell_command(&self, line: &str) -> Command {
         // It is there already after the first time.
         let _ = symlink("drainhold", self.dir.join("kubectl-drainhold"));
         let path = format!("{}:{}/bin:/usr/bin:/bin", self.dir.display(), self.tools.display());
@@ -39,6 +43,23 @@ impl Lab {
             .env("PATH", path)
             .env("HOME", &self.dir)
             .env("KUBECONFIG", self.dir.join("kubeconfig"));
-        Ran::of(shell.args(["-ec", line]))
+        shell.args(["-ec", line]);
+        shell
+    }
+}
+
+impl Scenario {
+    /// Returns the flag for a kubeconfig that has the role `view` in this namespace, and nothing else.
+    pub fn tenant(&self) -> String {
+        let account = format!("--serviceaccount={}:default", self.namespace);
+        self.kubectl(&["create", "rolebinding", "view", "--clusterrole=view", &account]);
+        let (token, file) =
+            (self.kubectl(&["create", "token", "default"]), self.lab.dir.join(&self.namespace));
+        std::fs::copy(self.lab.dir.join("kubeconfig"), &file).unwrap();
+        let flag = format!("--kubeconfig={}", file.display());
+        self.lab.kubectl(&["config", &flag, "set-credentials", "admin", "--token", token.trim()]);
+        let look = format!("kubectl {flag} -n {} get pods", self.namespace);
+        wait_until("the role to apply", || self.lab.shell(&look).code == 0);
+        flag
     }
 }

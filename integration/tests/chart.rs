@@ -72,6 +72,7 @@ agent:\r
 sidecar: {enabled: true, maxHold: 90, maxGrace: 10m}\r
 controller: {enabled: true, cloudRate: 20, haproxyStats: ['http://lb.example/']}\r
 log: {level: debug, format: json}\r
+monitoring: {workloadSeries: 50}\r
 ",
     )
     .unwrap();
@@ -86,6 +87,7 @@ log: {level: debug, format: json}\r
         "--runtime=unix:///run/c.sock",
         "--bin-dir=/srv/bin",
         "--quiet=0.5",
+        "--workload-series=50",
         "--patience=40",
         "--timing=ingress:settle=10s,limit=90s",
         "--timing=service:settle=1s",
@@ -161,6 +163,40 @@ pools: {spot: {proxy: {maxHold: 40s}, kubelet: {configure: false}}, GPU_large: {
     let (spot, rest) = (args(pod(&objects, "drainhold-spot")), args(pod(&objects, "drainhold")));
     assert!(spot.contains(&"--max-hold=40s") && !spot.contains(&"--configure-kubelet"));
     assert!(rest.contains(&"--max-hold=115s") && rest.contains(&"--configure-kubelet"));
+}
+
+#[test]
+fn a_pool_has_its_own_mode_and_installer_and_the_notes_say_so() {
+    let values = "{mode: observe, installer: {enabled: false}, poolLabel: p, pools: {
+      canary: {mode: hold, installer: {enabled: true}, kubelet: {configure: true}},
+      gpu: {mode: off, installer: {enabled: true}}}}";
+    let objects = render(values).unwrap();
+    let modes = json!({"mode": "observe", "mode.canary": "hold", "mode.gpu": "off"});
+    assert_eq!(find(&objects, "ConfigMap", "drainhold")["data"], modes);
+    assert!(args(pod(&objects, "drainhold-canary")).contains(&"--pool=canary"));
+    let rest = pod(&objects, "drainhold");
+    assert!(rest["containers"][1].is_null() && rest["hostPID"].is_null() && rest["readinessGates"].is_null());
+    let volumes = rest["volumes"].as_array().unwrap().iter();
+    assert_eq!(
+        Vec::from_iter(volumes.filter_map(|volume| volume["hostPath"]["path"].as_str())),
+        ["/run/netns"]
+    );
+
+    let file = tempfile::NamedTempFile::new().unwrap();
+    fs::write(&file, values).unwrap();
+    let tools = output(Command::new(daemonset("../integration/lab/lab")).arg("where"));
+    let mut helm = Command::new(format!("{}/bin/helm", tools.trim()));
+    helm.args(["install", "drainhold", "--dry-run=client", "--set=image.repository=x", "--values"]);
+    let said = output(helm.arg(file.path()).arg(daemonset("chart")).env("KUBECONFIG", "/dev/null"));
+    let notes = said.split_once("NOTES:").unwrap().1;
+    for line in [
+        "Pool canary: the mode is hold. Each kubelet is pointed",
+        "Pool gpu: the mode is off. The kubelets are left alone",
+        "logs ds/drainhold-gpu -c installer",
+        "Other nodes: the mode is observe. Nothing is installed",
+    ] {
+        assert!(notes.contains(line), "{notes}");
+    }
 }
 
 #[test]
@@ -262,7 +298,16 @@ fn a_mistake_in_the_values_is_refused_by_name() {
             "paths",
         ),
         ("{controller: {enabled: true}, poolLabel: p, pools: {a: {aws: {enabled: true}}}}", "pools.a cannot"),
-        ("{poolLabel: p, pools: {spot: {mode: observe}}}", "mode"),
+        ("{poolLabel: p, pools: {spot: {mode: watch}}}", "mode"),
+        ("installer: {enabled: false}", "needs mode=observe"),
+        (
+            "{mode: observe, installer: {enabled: false}, poolLabel: p, pools: {a: {mode: hold}}}",
+            "needs mode=observe",
+        ),
+        (
+            "{mode: observe, installer: {enabled: false}, kubelet: {configure: true}}",
+            "need installer.enabled",
+        ),
     ] {
         let error = render(values).unwrap_err();
         assert!(error.contains(named), "{values}: {error}");
@@ -304,6 +349,28 @@ fn a_release_names_its_image_with_the_binarys_version() {
     assert!(folder.path().join(format!("drainhold-{version}.tgz")).exists());
     let manifest = fs::read_to_string(folder.path().join("drainhold.yaml")).unwrap();
     assert!(manifest.contains(&format!("image: \"registry.example/me/drainhold:{version}\"")));
+}
+
+#[test]
+fn the_krew_manifest_names_each_archive_with_its_checksum_and_the_changelog_has_this_version() {
+    let folder = tempfile::tempdir().unwrap();
+    for architecture in ["amd64", "arm64"] {
+        fs::write(folder.path().join(format!("drainhold-linux-{architecture}")), architecture).unwrap();
+    }
+    let ran = run("package-plugin", &["https://git.example/drainhold", "v1.2.3", folder.path().to_str().unwrap()]);
+    assert!(ran.status.success(), "{ran:?}");
+    let manifest: Value = serde_saphyr::from_str(&fs::read_to_string(folder.path().join("drainhold-krew.yaml")).unwrap()).unwrap();
+    let platforms = manifest["spec"]["platforms"].as_array().unwrap();
+    assert_eq!(platforms.len(), 2);
+    for platform in platforms {
+        let name = platform["uri"].as_str().unwrap().strip_prefix("https://git.example/drainhold/releases/download/v1.2.3/");
+        let archive = folder.path().join(name.unwrap());
+        assert!(output(Command::new("sha256sum").arg(&archive)).starts_with(platform["sha256"].as_str().unwrap()));
+        let binary = output(Command::new("tar").arg("-xOf").arg(&archive).arg(platform["bin"].as_str().unwrap()));
+        assert_eq!(platform["selector"]["matchLabels"]["arch"], binary);
+    }
+    let version = output(Command::new(program("drainhold")).arg("--version")).replace("drainhold", "\n##");
+    assert!(fs::read_to_string(daemonset("../CHANGELOG.md")).unwrap().contains(&version), "{version}");
 }
 
 #[test]

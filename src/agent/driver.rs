@@ -2,17 +2,19 @@
 //! its effects.
 
 use std::sync::Arc;
-use std::time::{Duration, Instant};
+use std::time::{Duration, Instant, SystemTime};
 
+use parking_lot::Mutex;
 use tokio::sync::watch;
 use tokio::time::sleep_until;
-use tracing::info;
 
 use super::{Agent, wire};
-use crate::api::{self, HoldRequest, HoldResponse};
+use crate::api::{HoldRequest, HoldResponse};
 use crate::cluster::State;
 use crate::events::Event;
-use crate::hold::{Effect, Effects, Evidence, Input, Mode, Reason, Session, Standing, Traffic, Trigger};
+use crate::hold::{
+    Effect, Effects, Evidence, Input, Mode, Reason, Session, Standing, Story, Traffic, Trigger,
+};
 use crate::routes::catalog::traffic_filter;
 use crate::routes::pod::{Deleted, Pod};
 use crate::routes::service::Service;
@@ -26,6 +28,8 @@ const TICK: Duration = Duration::from_millis(100);
 pub struct Handle {
     asked: watch::Sender<Option<HoldRequest>>,
     answers: watch::Receiver<Option<HoldResponse>>,
+    pod: Arc<Pod>,
+    story: Arc<Mutex<Option<Story>>>,
 }
 
 struct Driver {
@@ -35,13 +39,21 @@ struct Driver {
     services: Vec<Arc<Service>>,
     session: Session,
     out: watch::Sender<Option<HoldResponse>>,
+    /// Kept current while the pod is held, since the proxy may end a hold by itself.
+    story: Arc<Mutex<Option<Story>>>,
 }
 
 impl Handle {
     pub fn start(agent: Arc<Agent>, pod: Arc<Pod>, Deleted { at, grace }: Deleted) -> Self {
         let ((asked, request), (out, answers)) = (watch::channel(None), watch::channel(None));
-        tokio::spawn(Driver::new(agent, pod, Trigger::Deleted { at, grace }, out).follow_deletion(request));
-        Self { asked, answers }
+        let driver = Driver::new(agent, pod.clone(), Trigger::Deleted { at, grace }, out);
+        let story = driver.story.clone();
+        tokio::spawn(driver.follow_deletion(request));
+        Self { asked, answers, pod, story }
+    }
+
+    pub fn story(&self) -> Option<(Arc<Pod>, Story)> {
+        Some((self.pod.clone(), self.story.lock().clone()?))
     }
 
     /// The latest answer and those that follow. The last is a release.
@@ -65,7 +77,7 @@ pub async fn follow_unannounced(
         {
             let state = agent.cluster.state();
             let deleted = state.pods.get(&this.pod.uid).filter(|pod| pod.deleted.is_some());
-            if let Some(pod) = deleted.filter(|_| state.mode != Mode::Off) {
+            if let Some(pod) = deleted.filter(|pod| state.mode_of(pod) != Mode::Off) {
                 return Some(pod.clone());
             }
             this.tell_of_cluster(now, &state);
@@ -90,7 +102,7 @@ impl Driver {
         let is_held_already = matches!(trigger, Trigger::Deleted { .. }) && pod.is_held_by_sidecar();
         let held_for = if is_held_already { Err(Reason::Sidecar) } else { held_for };
         let session = Session::new(agent.rule.clone(), trigger, held_for.as_ref().err().copied());
-        Self { agent, pod, services: held_for.unwrap_or_default(), session, out }
+        Self { agent, pod, services: held_for.unwrap_or_default(), session, out, story: Arc::default() }
     }
 
     async fn follow_deletion(mut self, mut request: watch::Receiver<Option<HoldRequest>>) {
@@ -104,7 +116,7 @@ impl Driver {
         agent.cluster.look_again();
         let mut inquiry = agent.balancers.inquire(&self.pod, &self.services);
         self.first_look(&mut watch).await;
-        let mut was_asked = false;
+        let (mut was_asked, mut had_last_look) = (false, false);
         loop {
             let asked = request.borrow_and_update().clone();
             if let Some(asked) = &asked
@@ -124,6 +136,9 @@ impl Driver {
             if let Some(asked) = &asked {
                 self.session.hear(now, Input::Asked(wire::request(asked)));
                 agent.metrics.holding(&self.pod.uid, self.session.evidence(), now);
+            }
+            if self.session.has_gone_unheld() && !std::mem::replace(&mut had_last_look, true) {
+                self.first_look(&mut watch).await;
             }
             let Effects { wake: Some(wake), look, .. } = self.poll(now).await else {
                 return inquiry.finish(self.session.lags());
@@ -148,8 +163,10 @@ impl Driver {
             pod.state(state.catalog.policy(pod), state.catalog.declares_streams(pod, &self.services));
         pod.stand_in = self.agent.stand_ins.has(&self.pod.uid);
         pod.withdraw = self.agent.evictions.is_some() && pod.policy.withdraw == Some(true);
+        let protected = Input::Protected(self.agent.protection.is_protected());
         let withdrawn = self.agent.withdrawn.lock().get(&self.pod.uid).cloned();
-        let inputs = [Input::Mode(state.mode), Input::Pod(pod)].into_iter().chain(withdrawn);
+        let inputs =
+            [Input::Mode(state.mode_of(&self.pod)), Input::Pod(pod), protected].into_iter().chain(withdrawn);
         let node = state.node.as_ref().map(|node| Input::Node(node.limits));
         for input in inputs.chain(node).chain(current.is_none().then_some(Input::PodGone)) {
             self.session.hear(now, input);
@@ -160,9 +177,10 @@ impl Driver {
     async fn poll(&mut self, now: Instant) -> Effects {
         let mut polled = self.session.poll(now);
         for effect in polled.effects.drain(..) {
-            let evidence = self.session.evidence();
+            let (evidence, story) = (self.session.evidence(), || self.session.story(now, SystemTime::now()));
             match effect {
                 Effect::Answer(answer) => {
+                    *self.story.lock() = Some(story());
                     drop(self.out.send_replace(Some(wire::response(&self.pod, answer))))
                 }
                 Effect::ReadPod => {
@@ -175,15 +193,14 @@ impl Driver {
                 }
                 Effect::Withdraw { ending, until } => self.agent.withdraw(&self.pod, ending, until).await,
                 Effect::StandIn => self.agent.stand_ins.before_restart(&self.pod.uid).await,
-                Effect::Began { limit, observing } => {
-                    self.publish(Event::holding(evidence, limit, observing))
-                }
+                Effect::Began { limit, observing } => self.agent.events.publish(
+                    (&*self.pod).into(),
+                    Event::holding(evidence, limit, observing).with(Some(&story())),
+                ),
                 Effect::Ended { reason } => self.agent.metrics.ended(evidence, reason),
+                Effect::Missed => self.agent.tell_of_missed(&self.pod, &story()),
                 Effect::WouldHaveHeld { time, reason, detail } => {
-                    let (namespace, pod) = (&self.pod.namespace, &self.pod.name);
-                    let held_seconds = api::millis(time) as f64 / 1000.0;
-                    info!(namespace, pod, held_seconds, reason = reason.name(), detail, "would have held");
-                    self.publish(Event::would_have_held(time, &detail));
+                    self.agent.tell_of_observed(&self.pod, &story(), time, (reason, &detail));
                     // The pod was signalled at once, so the end of its traffic says nothing about its balancers.
                     self.agent
                         .metrics
@@ -192,10 +209,6 @@ impl Driver {
             }
         }
         polled
-    }
-
-    fn publish(&self, event: Event) {
-        self.agent.events.publish((&*self.pod).into(), event);
     }
 
     /// The proxy knows the pod's namespace for certain, and may know one that was not found.

@@ -78,7 +78,7 @@ pub async fn run(cluster: &Cluster, evictions: &Evictions, cgroups: &Path, actio
 /// The pods that have a mark, each with it.
 fn marked(cluster: &Cluster) -> Vec<(Arc<Pod>, u8)> {
     let state = cluster.state();
-    let pods = state.pods.values().filter(|pod| state.mode == Mode::Hold && pod.deleted.is_none());
+    let pods = state.pods.values().filter(|pod| state.mode_of(pod) == Mode::Hold && pod.deleted.is_none());
     let marks = pods.filter_map(|pod| {
         let policy = Some(state.catalog.policy(pod)).filter(|policy| policy.hold != Some(false))?;
         Some((pod.clone(), policy.memory_mark()?))

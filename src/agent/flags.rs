@@ -8,7 +8,7 @@ use clap::builder::BoolishValueParser;
 use crate::balancer::{self, remote};
 use crate::hold::{Mode, RuleFlags};
 use crate::routes::kinds::RouteKind;
-use crate::{api, socket};
+use crate::{api, savings, socket};
 
 #[derive(clap::Args, Debug)]
 pub struct Flags {
@@ -32,6 +32,10 @@ pub struct Flags {
     /// A ConfigMap whose key `mode` overrides --mode, and takes effect at once. If it goes, the mode stays
     #[arg(long, env = "DRAINHOLD_MODE_CONFIG_MAP", value_name = "NAMESPACE/NAME", value_parser = namespaced)]
     pub(super) mode_config_map: Option<(String, String)>,
+
+    /// The name of this node's pool. The ConfigMap's key mode.NAME overrides its `mode`, unless that is off
+    #[arg(long, env = "DRAINHOLD_POOL", value_name = "NAME")]
+    pub(super) pool: Option<String>,
 
     /// Where containerd may keep pods' network namespaces. Repeat it, or separate folders with ':'
     #[arg(long, env = "DRAINHOLD_NETNS_DIR", value_name = "PATH", value_delimiter = ':')]
@@ -66,6 +70,9 @@ pub struct Flags {
     /// Hold only in namespaces that match this label selector
     #[arg(long, env = "DRAINHOLD_NAMESPACE_SELECTOR", value_name = "LABELS")]
     pub(super) namespace_selector: Option<String>,
+
+    #[command(flatten)]
+    pub(super) savings: savings::Flags,
 
     #[command(flatten)]
     pub(super) balancers: balancer::Flags,

@@ -15,17 +15,26 @@ const SILENCE: Duration = Duration::from_secs(6);
 
 pub struct Protection {
     node: String,
+    started: Instant,
     /// By process id: there are two proxies while one takes over from the other.
     reports: Mutex<HashMap<u32, (Instant, ReportRequest)>>,
 }
 
 impl Protection {
     pub fn new(node: String) -> Self {
-        Self { node, reports: Mutex::default() }
+        Self { node, started: Instant::now(), reports: Mutex::default() }
     }
 
     pub fn hear(&self, report: ReportRequest) {
         self.reports.lock().insert(report.pid, (Instant::now(), report));
+    }
+
+    /// An agent that has only just started cannot tell, and takes it to be.
+    pub fn is_protected(&self) -> bool {
+        let reports = self.reports.lock();
+        let mut recent = reports.values().filter(|(heard, _)| heard.elapsed() < SILENCE).peekable();
+        let is_too_soon = recent.peek().is_none() && self.started.elapsed() < SILENCE;
+        is_too_soon || recent.any(|(_, report)| report.kubelet_connected)
     }
 
     pub fn status(&self, mode: Mode) -> AgentStatus {

@@ -12,7 +12,6 @@ use super::{Agent, driver, wire};
 use crate::api::{
     HoldRequest, HoldResponse, ReportRequest, ReportResponse, StatusRequest, StatusResponse, agent_server,
 };
-use crate::events::Event;
 use crate::hold::{Answer, Reason};
 use crate::routes::pod::Pod;
 
@@ -41,13 +40,7 @@ impl agent_server::Agent for Rpc {
 
     async fn report(&self, request: Request<ReportRequest>) -> Result<Response<ReportResponse>, Status> {
         let report = request.into_inner();
-        // The proxy's own log is on the host, out of reach of `kubectl logs`.
-        for outcome in &report.outcomes {
-            outcome.log();
-            if let Some((pod, event)) = outcome.pod.clone().zip(Event::of_outcome(outcome)) {
-                self.0.events.publish(pod, event);
-            }
-        }
+        report.outcomes.iter().for_each(|outcome| self.0.tell_of_stop(outcome));
         self.0.metrics.hear(&report, Instant::now());
         let orders = Some(self.0.standing_orders()).filter(|orders| orders.version != report.orders_version);
         self.0.protection.hear(report);

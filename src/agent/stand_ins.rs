@@ -87,8 +87,9 @@ impl StandIns {
 
     fn update(&self, cluster: &Cluster, watches: &Watches, now: Instant) {
         let (state, entries) = (&*cluster.state(), &mut *self.pods.lock());
-        let asks =
-            |pod: &&Arc<Pod>| state.mode == Mode::Hold && state.catalog.policy(pod).stand_in == Some(true);
+        let asks = |pod: &&Arc<Pod>| {
+            state.mode_of(pod) == Mode::Hold && state.catalog.policy(pod).stand_in == Some(true)
+        };
         let mut kept = HashSet::new();
         for pod in state.pods.values().filter(asks) {
             let Ok(services) = state.catalog.held_for(pod, now) else { continue };

@@ -9,7 +9,7 @@ use parking_lot::Mutex;
 use tracing::warn;
 
 use crate::api;
-use crate::cluster::Cluster;
+use crate::cluster::{Cluster, State};
 use crate::hold::{Filter, Mode, Reason};
 use crate::routes::catalog::traffic_filter;
 use crate::routes::pod::Pod;
@@ -77,18 +77,20 @@ impl Watches {
     }
 
     /// What the proxy needs of each pod while there is no agent. One that was never ready may become so.
-    pub fn orders(&self) -> Vec<api::PodOrders> {
+    pub fn orders(&self, state: &State) -> Vec<api::PodOrders> {
         let pods = self.pods.lock();
-        let orders = pods.iter().map(|(uid, entry)| api::PodOrders {
-            uid: uid.clone(),
-            pass: entry
-                .exemption
-                .filter(|reason| *reason != Reason::NeverReady)
-                .map_or("", Reason::name)
-                .into(),
-            sidecars: entry.pod.sidecars.clone(),
+        let orders = pods.iter().map(|(uid, entry)| {
+            let exemption = entry.exemption.filter(|reason| *reason != Reason::NeverReady);
+            let pass = state.mode_of(&entry.pod).exemption().or(exemption).map_or("", Reason::name);
+            api::PodOrders { uid: uid.clone(), pass: pass.into(), sidecars: entry.pod.sidecars.clone() }
         });
         orders.filter(|pod| !pod.pass.is_empty() || !pod.sidecars.is_empty()).collect()
+    }
+
+    /// Those that would be held.
+    pub fn candidates(&self) -> Vec<Arc<Pod>> {
+        let pods = self.pods.lock();
+        pods.values().filter(|entry| entry.exemption.is_none()).map(|entry| entry.pod.clone()).collect()
     }
 
     pub fn namespace(&self, uid: &str) -> Option<PathBuf> {

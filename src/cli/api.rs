@@ -44,8 +44,14 @@ pub fn namespace(text: &str) -> Result<String, &'static str> {
     valid.then(|| text.into()).ok_or("a namespace's name is made of a-z, 0-9 and -")
 }
 
+/// So does an object's.
+pub fn name(text: &str) -> Result<String, &'static str> {
+    let valid = text.split('.').all(|label| namespace(label).is_ok());
+    valid.then(|| text.into()).ok_or("a name is made of a-z, 0-9, - and .")
+}
+
 #[derive(Debug, thiserror::Error)]
-#[error("cannot read {what}: {why}")]
+#[error("cannot {what}: {why}")]
 pub struct Error {
     what: String,
     why: String,
@@ -95,6 +101,15 @@ impl Flags {
 
 impl Server {
     pub async fn ask<T>(&self, what: &str, call: impl Future<Output = kube::Result<T>>) -> Result<T, Error> {
+        self.change(&format!("read {what}"), call).await
+    }
+
+    /// `what` begins with a verb.
+    pub async fn change<T>(
+        &self,
+        what: &str,
+        call: impl Future<Output = kube::Result<T>>,
+    ) -> Result<T, Error> {
         let (code, why) = match tokio::time::timeout(self.timeout, call).await {
             Ok(Ok(answer)) => return Ok(answer),
             Ok(Err(kube::Error::Api(status))) => (Some(status.code), status.message),

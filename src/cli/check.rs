@@ -1,11 +1,14 @@
-//! `drainhold check`: the hold that each workload would get, and what would still drop requests.
+//! `drainhold check`: the hold that each workload would get, and what drops requests.
 
 mod balancers;
+mod drains;
 mod finding;
 mod forecast;
 mod hooks;
+mod manifests;
 mod network_policy;
 mod nodes;
+mod offline;
 mod restarts;
 mod rollout;
 mod settings;
@@ -13,9 +16,12 @@ mod sidecar;
 mod snapshot;
 #[cfg(test)]
 mod tests;
+mod today;
+mod waivers;
 mod workload;
 
 use std::collections::{HashMap, HashSet};
+use std::path::PathBuf;
 use std::time::Duration;
 
 use serde::Serialize;
@@ -27,11 +33,27 @@ use super::nodes::Node;
 use super::text::{count, printable, table};
 use super::{Output, Report, api};
 use crate::duration::show;
+use crate::hold::Mode;
 
 #[derive(clap::Args, Debug)]
 #[group(id = "check")]
 pub struct Flags {
-    /// The namespace to check [default: the context's]
+    /// Check rendered manifests, with no cluster: a file, a folder, or - for standard input. Repeat it for more
+    #[arg(
+        short,
+        long,
+        env = "DRAINHOLD_FILENAME",
+        value_name = "PATH",
+        conflicts_with = "namespace_selector"
+    )]
+    filename: Vec<PathBuf>,
+
+    /// The manifests will run where drainhold holds
+    #[arg(long, env = "DRAINHOLD_PROTECTED", requires = "filename")]
+    #[arg(value_parser = clap::builder::BoolishValueParser::new())]
+    protected: bool,
+
+    /// The namespace to check, or that of the manifests that name none [default: the context's]
     #[arg(short, long, env = "DRAINHOLD_NAMESPACE", value_name = "NAME", value_parser = api::namespace)]
     namespace: Option<String>,
 
@@ -61,6 +83,8 @@ pub struct Check {
     nodes: Vec<Node>,
     /// The gravest first.
     findings: Vec<Finding>,
+    /// Those that their workload's annotation accepts.
+    waived: Vec<Finding>,
     #[serde(skip)]
     scope: String,
 }
@@ -87,13 +111,24 @@ struct Hold {
 }
 
 pub async fn run(flags: &Flags) -> anyhow::Result<Check> {
-    let server = flags.cluster.connect().await?;
-    let namespace = flags.namespace.as_deref().unwrap_or(server.client.default_namespace());
-    let namespace = (!flags.all_namespaces).then_some(namespace);
-    let snapshot = Snapshot::take(&server, namespace, flags).await?;
-    let mut check = Check::new(snapshot, &flags.cluster.kubectl());
+    let (snapshot, scope) = if flags.filename.is_empty() {
+        let server = flags.cluster.connect().await?;
+        let namespace = flags.namespace.as_deref().unwrap_or(server.client.default_namespace());
+        let namespace = (!flags.all_namespaces).then_some(namespace);
+        let scope = namespace.map_or("all namespaces".into(), |namespace| format!("namespace {namespace}"));
+        (Snapshot::take(&server, namespace, flags).await?, scope)
+    } else {
+        let (manifests, namespace) = (manifests::read(&flags.filename)?, flags.namespace.as_deref());
+        let snapshot = Snapshot::of_manifests(
+            manifests,
+            namespace.unwrap_or("default"),
+            flags.protected,
+            &flags.settings,
+        );
+        (snapshot?, "the manifests".into())
+    };
+    let mut check = Check { scope, ..Check::new(snapshot, &flags.cluster.kubectl()) };
     check.findings.retain(|finding| !flags.ignore.contains(&finding.code));
-    check.scope = namespace.map_or("all namespaces".into(), |namespace| format!("namespace {namespace}"));
     Ok(check)
 }
 
@@ -107,19 +142,25 @@ impl Check {
             *backends.entry((&service.namespace, &service.name)).or_insert(0) += 1;
         }
 
-        let mut findings = Vec::new();
+        let (mut findings, mut waived) = (Vec::new(), Vec::new());
         for forecast in &forecasts {
             let alone =
                 forecast.services.iter().any(|service| backends[&(&service.namespace, &service.name)] == 1);
-            findings.extend(balancers::check(forecast, &snapshot));
-            findings.extend(rollout::check(forecast, alone));
-            findings.extend(hooks::check(forecast));
-            findings.extend(sidecar::check(forecast));
-            findings.extend(restarts::check(forecast, &snapshot));
+            let mut own = today::check(forecast);
+            own.extend(balancers::check(forecast, &snapshot));
+            own.extend(rollout::check(forecast, alone, snapshot.budgets.as_deref()));
+            own.extend(hooks::check(forecast));
+            own.extend(sidecar::check(forecast));
+            own.extend(restarts::check(forecast, &snapshot));
+            waived.extend(waivers::apply(forecast, &mut own));
+            findings.extend(own);
         }
         let held = forecasts.iter().filter(|forecast| forecast.hold.is_ok() && forecast.coverage.is_none());
-        let in_use: HashSet<_> =
-            held.flat_map(|forecast| &forecast.workload.nodes).map(String::as_str).collect();
+        let holding =
+            |forecast: &Forecast, node: &str| snapshot.mode(node, &forecast.pod.namespace) == Mode::Hold;
+        let in_use =
+            held.flat_map(|forecast| forecast.workload.nodes.iter().filter(|node| holding(forecast, node)));
+        let in_use: HashSet<_> = in_use.map(String::as_str).collect();
         // Nodes are no concern where sidecars do all the holding.
         if !in_use.is_empty() || forecasts.iter().all(|forecast| forecast.coverage.is_none()) {
             findings.extend(nodes::check(&snapshot.nodes, &in_use, kubectl));
@@ -135,7 +176,7 @@ impl Check {
         let workloads = forecasts.into_iter().map(Row::new).collect();
         let mut nodes: Vec<_> = snapshot.nodes.into_values().collect();
         nodes.sort_by_key(|node| node.state);
-        Self { workloads, nodes, findings, scope: String::new() }
+        Self { workloads, nodes, findings, waived, scope: String::new() }
     }
 }
 
@@ -170,7 +211,13 @@ impl Row {
         };
         let hold = self.sidecar.map_or(hold.clone(), |coverage| format!("{hold} (sidecar: {coverage})"));
         let name = format!("{}/{}", self.kind.to_lowercase(), self.name);
-        [self.namespace.clone(), name, self.pods.to_string(), kinds.collect::<Vec<_>>().join(", "), hold]
+        [
+            self.namespace.clone(),
+            name,
+            if self.pods == 0 { "-".into() } else { self.pods.to_string() },
+            kinds.collect::<Vec<_>>().join(", "),
+            hold,
+        ]
     }
 }
 
@@ -181,15 +228,16 @@ impl Report for Check {
         let nodes =
             self.nodes.iter().map(|node| [node.name.clone(), node.state.to_string(), node.detail.clone()]);
         text += &table(["NODE", "STATE", "DETAIL"], nodes, wide);
-        text.extend(self.findings.iter().map(Finding::text));
+        text += &finding::grouped(&self.findings, wide);
         let found = |severity| self.findings.iter().filter(|finding| finding.severity == severity).count();
         let summary = format!(
-            "{} behind a Service in {}: {}, {}, {}",
+            "{} behind a Service in {}: {}, {}, {}{}",
             count(self.workloads.len(), "workload"),
             self.scope,
             count(found(Severity::Risk), "risk"),
             count(found(Severity::Warning), "warning"),
             count(found(Severity::Note), "note"),
+            if self.waived.is_empty() { String::new() } else { format!(", {} waived", self.waived.len()) },
         );
         text + &printable(&summary) + "\n"
     }

@@ -1,14 +1,21 @@
 //! Whether drainhold can run on a node, and whether it is protecting it.
 
-use std::collections::{BTreeSet, HashMap};
+use std::collections::{BTreeMap, BTreeSet, HashMap};
+use std::time::Duration;
 
+use anyhow::Context;
 use k8s_openapi::api::core::v1 as core;
+use kube::api::ListParams;
 use kube::{Api, ResourceExt};
 use serde::Serialize;
 
 use super::api::Server;
+use crate::hold::Mode;
 use crate::host;
-use crate::status::NodeState;
+use crate::status::{AgentStatus, NodeState};
+
+pub const ASK_ONE: Duration = Duration::from_secs(5);
+const AGENTS: &str = "app.kubernetes.io/name=drainhold";
 
 #[derive(Serialize, Clone, Debug)]
 pub struct Node {
@@ -17,6 +24,8 @@ pub struct Node {
     /// Why it is in that state.
     pub detail: String,
     pub kubelet_version: Option<String>,
+    /// `None` if it has no agent, or that is not known.
+    pub mode: Option<Mode>,
     /// drainhold's pod there.
     #[serde(skip)]
     pub pod: Option<core::Pod>,
@@ -25,18 +34,73 @@ pub struct Node {
 /// Every node, as its installer last reported it.
 pub async fn list(server: &Server, namespace: Option<&str>) -> anyhow::Result<Vec<Node>> {
     let client = || server.client.clone();
-    let pods = namespace.map_or_else(|| Api::all(client()), |namespace| Api::namespaced(client(), namespace));
-    let pods = server.list("drainhold's pods", pods, Some("app.kubernetes.io/name=drainhold")).await?;
-    let mut pods = by_node(pods)?;
+    let mut pods = by_node(server.list("drainhold's pods", pods_in(server, namespace), Some(AGENTS)).await?)?;
+    let mut modes = BTreeMap::new();
+    if let Some(namespace) = pods.values().find_map(ResourceExt::namespace) {
+        // Without it, the mode is known only of nodes that have the proxy.
+        let read = server
+            .ask("the mode", Api::<core::ConfigMap>::namespaced(client(), &namespace).get("drainhold"))
+            .await;
+        modes = read.ok().and_then(|object| object.data).unwrap_or_default();
+    }
     let mut nodes = Vec::new();
-    let take = |node: core::Node| nodes.push(Node::new(&node, pods.remove(&node.name_any())));
+    let take = |node: core::Node| nodes.push(Node::new(&node, pods.remove(&node.name_any())).in_mode(&modes));
     server.each("nodes", Api::all(client()), None, take).await?;
     Ok(nodes)
 }
 
+/// The agents' pods, or else the controller's.
+pub async fn installed(server: &Server, namespace: Option<&str>) -> anyhow::Result<Vec<core::Pod>> {
+    let agents = by_node(server.list("drainhold's pods", pods_in(server, namespace), Some(AGENTS)).await?)?;
+    if !agents.is_empty() {
+        return Ok(agents.into_values().collect());
+    }
+    let labels = Some("app.kubernetes.io/name=drainhold-controller");
+    of_one_namespace(server.list("the controller's pods", pods_in(server, namespace), labels).await?)
+}
+
+/// drainhold's pod on one node, if that can be found out.
+pub async fn pod_on(server: &Server, namespace: Option<&str>, node: &str) -> Option<core::Pod> {
+    let params = ListParams::default().labels(AGENTS).fields(&format!("spec.nodeName={node}"));
+    let pods = server.ask("drainhold's pod", pods_in(server, namespace).list(&params)).await.ok()?;
+    by_node(pods.items).ok()?.remove(node)
+}
+
+/// Asks an agent through the API server, since a laptop has no route to pods.
+pub async fn ask(server: &Server, pod: &core::Pod) -> anyhow::Result<AgentStatus> {
+    let containers = pod.spec.iter().flat_map(|spec| &spec.containers);
+    let mut ports = containers.flat_map(|container| container.ports.iter().flatten());
+    let port =
+        ports.find(|port| port.name.as_deref() == Some("metrics")).context("its pod has no metrics port")?;
+    let (namespace, name) = (pod.namespace().unwrap_or_default(), pod.name_any());
+    let path = format!("/api/v1/namespaces/{namespace}/pods/{name}:{}/proxy/status", port.container_port);
+    let answer = server.ask("its status", server.client.request(http::Request::get(path).body(Vec::new())?));
+    Ok(tokio::time::timeout(ASK_ONE, answer).await.context("no answer")??)
+}
+
+pub fn is_agent(pod: &core::Pod) -> bool {
+    has_container(pod, "agent")
+}
+
+fn has_container(pod: &core::Pod, name: &str) -> bool {
+    pod.spec.iter().flat_map(|spec| &spec.containers).any(|container| container.name == name)
+}
+
+fn pods_in(server: &Server, namespace: Option<&str>) -> Api<core::Pod> {
+    let client = || server.client.clone();
+    namespace.map_or_else(|| Api::all(client()), |namespace| Api::namespaced(client(), namespace))
+}
+
 fn by_node(mut pods: Vec<core::Pod>) -> anyhow::Result<HashMap<String, core::Pod>> {
     pods.retain(|pod| pod.owner_references().iter().any(|owner| owner.kind == "DaemonSet"));
-    // Any tenant can label a pod as ours.
+    let mut pods = of_one_namespace(pods)?;
+    // Of two on a node, the one that is not leaving.
+    pods.sort_by_key(|pod| pod.metadata.deletion_timestamp.is_none());
+    Ok(pods.into_iter().filter_map(|pod| Some((pod.spec.as_ref()?.node_name.clone()?, pod))).collect())
+}
+
+/// Any tenant can label a pod as ours.
+fn of_one_namespace(mut pods: Vec<core::Pod>) -> anyhow::Result<Vec<core::Pod>> {
     if pods.iter().any(|pod| pod.metadata.namespace.as_deref() == Some("kube-system")) {
         pods.retain(|pod| pod.metadata.namespace.as_deref() == Some("kube-system"));
     }
@@ -46,9 +110,7 @@ fn by_node(mut pods: Vec<core::Pod>) -> anyhow::Result<HashMap<String, core::Pod
         "there are drainhold pods in {}; choose with --install-namespace",
         namespaces.join(" and ")
     );
-    // Of two on a node, the one that is not leaving.
-    pods.sort_by_key(|pod| pod.metadata.deletion_timestamp.is_none());
-    Ok(pods.into_iter().filter_map(|pod| Some((pod.spec.as_ref()?.node_name.clone()?, pod))).collect())
+    Ok(pods)
 }
 
 impl Node {
@@ -65,13 +127,42 @@ impl Node {
             (None, None) => (NodeState::NotInstalled, "drainhold can run here, and has no pod here".into()),
         };
         let kubelet_version = info.map(|info| info.kubelet_version.clone());
-        Self { name: node.name_any(), state, detail, kubelet_version, pod }
+        let mode = match state {
+            NodeState::Protected => Some(Mode::Hold),
+            NodeState::NotHolding => detail.strip_prefix("the mode is ").and_then(|mode| mode.parse().ok()),
+            _ => None,
+        };
+        Self { name: node.name_any(), state, detail, kubelet_version, mode, pod }
+    }
+
+    /// `modes` is the chart's ConfigMap.
+    fn in_mode(self, modes: &BTreeMap<String, String>) -> Self {
+        let Some(pod) = &self.pod else { return self };
+        let pool =
+            pod.labels().get("app.kubernetes.io/component").and_then(|name| name.strip_prefix("drainhold-"));
+        Self { mode: Mode::configured(modes, pool).ok().flatten().or(self.mode), ..self }
+    }
+
+    /// Whether its stops would be held in the mode `hold`.
+    pub fn has_proxy(&self) -> bool {
+        matches!(self.state, NodeState::Protected | NodeState::NotHolding) && !self.only_observes()
+    }
+
+    /// Whether its agent runs with no installer, and so with nothing on the host.
+    pub fn only_observes(&self) -> bool {
+        self.pod.as_ref().is_some_and(|pod| !has_container(pod, "installer"))
     }
 }
 
 fn reported(pod: &core::Pod) -> (NodeState, String) {
     let mut conditions = pod.status.iter().flat_map(|status| status.conditions.iter().flatten());
     let mut containers = pod.status.iter().flat_map(|status| status.container_statuses.iter().flatten());
+    if !has_container(pod, "installer") {
+        return match containers.any(|container| container.ready) {
+            true => (NodeState::NotHolding, "the agent only observes, with nothing on the host".into()),
+            false => (NodeState::AgentAway, format!("the agent of pod {} is not ready", pod.name_any())),
+        };
+    }
     let Some(condition) = conditions.find(|condition| condition.type_ == host::CONDITION) else {
         let why =
             containers.find_map(|container| container.state.as_ref()?.waiting.as_ref()?.reason.as_ref());

@@ -1,20 +1,21 @@
 //! `drainhold status`: each node's state, and the holds under way.
 
 mod local;
+mod namespaces;
 mod sidecars;
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet, HashSet};
 use std::path::PathBuf;
 use std::time::Duration;
 
 use anyhow::Context;
 use futures::{StreamExt, stream};
 use k8s_openapi::api::core::v1 as core;
-use kube::ResourceExt;
+use kube::Api;
 use serde::Serialize;
 use tokio::time::{Instant, timeout_at};
 
-use super::api::{self, Server};
+use super::api;
 use super::nodes::{self, Node};
 use super::text::{count, printable, table};
 use super::{Output, Report};
@@ -23,13 +24,16 @@ use crate::socket;
 use crate::status::{Action, AgentStatus, Hold, NodeState};
 
 const AT_ONCE: usize = 64;
-const ASK_ONE: Duration = Duration::from_secs(5);
 /// Where a firewall drops the API server's calls to pods, every agent takes its whole time.
 const ASK_ALL: Duration = Duration::from_secs(20);
 
 #[derive(clap::Args, Debug)]
 #[group(id = "status")]
 pub struct Flags {
+    /// Show only this namespace's holds, and the nodes that run its pods. The role `view` there is enough
+    #[arg(short, long, env = "DRAINHOLD_NAMESPACE", value_name = "NAME", value_parser = api::namespace)]
+    namespace: Option<String>,
+
     /// How the report is written
     #[arg(short, long, env = "DRAINHOLD_OUTPUT", default_value = "text", ignore_case = true)]
     pub(super) output: Output,
@@ -48,10 +52,13 @@ pub struct Flags {
     cluster: api::Flags,
 }
 
-#[derive(Serialize)]
+#[derive(Serialize, Default)]
 pub struct Status {
     nodes: Vec<NodeStatus>,
     sidecars: Vec<sidecars::SidecarPod>,
+    namespaces: Vec<namespaces::OwnMode>,
+    /// Whether the user may not read the nodes, so that only Events tell of holds.
+    from_events: bool,
 }
 
 /// The optional parts are known only if the agent answered.
@@ -59,7 +66,6 @@ pub struct Status {
 struct NodeStatus {
     #[serde(flatten)]
     node: Node,
-    mode: Option<Mode>,
     agent_version: Option<String>,
     proxy_version: Option<String>,
     holds: Option<Vec<Hold>>,
@@ -71,12 +77,12 @@ struct NodeStatus {
 pub async fn run(flags: &Flags) -> anyhow::Result<Status> {
     let here = async || {
         let node = local::look(&flags.agent).await?;
-        anyhow::Ok(Status { nodes: vec![node], sidecars: Vec::new() })
+        anyhow::Ok(Status { nodes: vec![node], ..Status::default() }.within(flags.namespace.as_deref()))
     };
     if flags.local {
         return here().await;
     }
-    match of_cluster(&flags.cluster).await {
+    match of_cluster(&flags.cluster, flags.namespace.as_deref()).await {
         Err(error) if !flags.cluster.is_explicit() && local::is_node(&flags.agent).await => {
             eprintln!("drainhold: showing this node alone: {}", printable(&error.to_string()));
             here().await
@@ -85,32 +91,47 @@ pub async fn run(flags: &Flags) -> anyhow::Result<Status> {
     }
 }
 
-async fn of_cluster(flags: &api::Flags) -> anyhow::Result<Status> {
+async fn of_cluster(flags: &api::Flags, namespace: Option<&str>) -> anyhow::Result<Status> {
     let server = &flags.connect().await?;
-    let nodes = nodes::list(server, flags.install_namespace.as_deref()).await?;
+    let mut nodes = nodes::list(server, flags.install_namespace.as_deref()).await;
+    let all = namespaces::list(server, namespace).await?;
+    let mut status = Status {
+        sidecars: sidecars::list(server, &all).await?,
+        namespaces: all.iter().filter_map(namespaces::own_mode).collect(),
+        ..Status::default()
+    };
+    if let Some(namespace) = namespace {
+        let pods =
+            server.list("pods", Api::<core::Pod>::namespaced(server.client.clone(), namespace), None).await?;
+        let used: HashSet<_> = pods.iter().filter_map(|pod| pod.spec.as_ref()?.node_name.as_ref()).collect();
+        nodes.iter_mut().for_each(|nodes| nodes.retain(|node| used.contains(&node.name)));
+        let refusal = nodes.as_ref().err().and_then(|error| error.downcast_ref::<api::Error>());
+        if refusal.is_some_and(|error| error.code == Some(403)) {
+            let holds = namespaces::holds(server, namespace, &pods).await?;
+            let nodes = BTreeSet::from_iter(used).into_iter().map(|name| NodeStatus::unseen(name, &holds));
+            return Ok(Status { nodes: nodes.collect(), from_events: true, ..status });
+        }
+    }
     let end = Instant::now() + ASK_ALL;
-    let asked = stream::iter(nodes).map(async |node| {
+    let asked = stream::iter(nodes?).map(async |node| {
         let Some(pod) = &node.pod else { return NodeStatus::new(node, None) };
-        let answer = timeout_at(end.min(Instant::now() + ASK_ONE), ask(server, pod)).await;
+        let answer = timeout_at(end, nodes::ask(server, pod)).await;
         NodeStatus::new(node, Some(answer.context("no answer").flatten()))
     });
-    let mut nodes: Vec<_> = asked.buffer_unordered(AT_ONCE).collect().await;
-    nodes.sort_by(|a, b| (a.node.state, &a.node.name).cmp(&(b.node.state, &b.node.name)));
-    Ok(Status { nodes, sidecars: sidecars::list(server).await? })
-}
-
-/// Through the API server, since a laptop has no route to pods.
-async fn ask(server: &Server, pod: &core::Pod) -> anyhow::Result<AgentStatus> {
-    let containers = pod.spec.iter().flat_map(|spec| &spec.containers);
-    let mut ports = containers.flat_map(|container| container.ports.iter().flatten());
-    let port =
-        ports.find(|port| port.name.as_deref() == Some("metrics")).context("its pod has no metrics port")?;
-    let (namespace, name) = (pod.namespace().unwrap_or_default(), pod.name_any());
-    let path = format!("/api/v1/namespaces/{namespace}/pods/{name}:{}/proxy/status", port.container_port);
-    Ok(server.ask("its status", server.client.request(http::Request::get(path).body(Vec::new())?)).await?)
+    status.nodes = asked.buffer_unordered(AT_ONCE).collect().await;
+    status.nodes.sort_by(|a, b| (a.node.state, &a.node.name).cmp(&(b.node.state, &b.node.name)));
+    Ok(status.within(namespace))
 }
 
 impl NodeStatus {
+    /// Of a node that the user may not read. `holds` has each with its node.
+    fn unseen(name: &str, holds: &[(String, Hold)]) -> Self {
+        let (state, detail) = (NodeState::Unknown, "you may not read nodes".into());
+        let node = Node { name: name.into(), state, detail, kubelet_version: None, mode: None, pod: None };
+        let holds = holds.iter().filter(|(node, _)| node == name).map(|(_, hold)| hold.clone());
+        Self { holds: Some(holds.collect()), ..Self::new(node, None) }
+    }
+
     /// `node` is what the host says, which may be seconds old. The agent knows who is connected now.
     fn new(mut node: Node, answer: Option<anyhow::Result<AgentStatus>>) -> Self {
         let (agent, agent_error) = match answer.transpose() {
@@ -120,7 +141,6 @@ impl NodeStatus {
         let Some(agent) = agent else {
             return Self {
                 node,
-                mode: None,
                 agent_version: None,
                 proxy_version: None,
                 holds: None,
@@ -131,6 +151,9 @@ impl NodeStatus {
         use NodeState::{KubeletNotConnected, Protected};
         let (state, detail) = match (node.state, agent.state) {
             (NodeState::Bypassed, _) => (node.state, node.detail),
+            _ if node.only_observes() => {
+                (node.state, Some(agent.caveat()).filter(|text| !text.is_empty()).unwrap_or(node.detail))
+            }
             (_, Protected) if agent.mode != Mode::Hold => {
                 (NodeState::NotHolding, format!("the mode is {}", agent.mode))
             }
@@ -145,10 +168,9 @@ impl NodeStatus {
             ),
             _ => (NodeState::ProxyAway, "the agent has not heard from the proxy".into()),
         };
-        (node.state, node.detail) = (state, detail);
+        (node.state, node.detail, node.mode) = (state, detail, Some(agent.mode));
         Self {
             node,
-            mode: Some(agent.mode),
             agent_version: Some(agent.agent_version),
             proxy_version: agent.proxy_version,
             holds: Some(agent.holds),
@@ -159,25 +181,49 @@ impl NodeStatus {
 }
 
 impl Status {
+    fn within(mut self, namespace: Option<&str>) -> Self {
+        let is_in = |other: &str| namespace.is_none_or(|namespace| namespace == other);
+        for status in &mut self.nodes {
+            status.holds.iter_mut().for_each(|holds| holds.retain(|hold| is_in(&hold.namespace)));
+            status.actions.iter_mut().for_each(|actions| actions.retain(|action| is_in(&action.namespace)));
+        }
+        self
+    }
+
     fn has_only_sidecars(&self) -> bool {
-        !self.sidecars.is_empty() && self.nodes.iter().all(|status| status.node.pod.is_none())
+        !self.from_events
+            && !self.sidecars.is_empty()
+            && self.nodes.iter().all(|status| status.node.pod.is_none())
     }
 }
 
 impl Report for Status {
     fn text(&self, wide: bool) -> String {
+        let modes = self.namespaces.iter().map(|own| [own.name.clone(), own.mode.to_string()]);
+        let modes = table(["NAMESPACE", "OWN MODE"], modes, wide);
         if self.has_only_sidecars() {
-            return sidecars::text(&self.sidecars, wide);
+            return modes + &sidecars::text(&self.sidecars, wide);
         }
         let or_dash = |text: Option<String>| text.unwrap_or_else(|| "-".into());
         let rows = self.nodes.iter().map(|status| {
-            let Node { name, state, detail, kubelet_version, .. } = &status.node;
+            let Node { name, state, detail, kubelet_version, mode, .. } = &status.node;
             let [agent, proxy, kubelet] =
                 [&status.agent_version, &status.proxy_version, kubelet_version].map(|v| or_dash(v.clone()));
             let holds = or_dash(status.holds.as_ref().map(|holds| holds.len().to_string()));
-            [name.clone(), state.to_string(), agent, proxy, kubelet, holds, detail.clone()]
+            [
+                name.clone(),
+                state.to_string(),
+                or_dash(mode.map(|mode| mode.to_string())),
+                agent,
+                proxy,
+                kubelet,
+                holds,
+                detail.clone(),
+            ]
         });
-        let mut text = table(["NODE", "STATE", "AGENT", "PROXY", "KUBELET", "HOLDS", "DETAIL"], rows, wide);
+        let mut text =
+            table(["NODE", "STATE", "MODE", "AGENT", "PROXY", "KUBELET", "HOLDS", "DETAIL"], rows, wide)
+                + &modes;
 
         let holds = self.nodes.iter().flat_map(|s| s.holds.iter().flatten().map(|hold| (&s.node.name, hold)));
         let mut holds: Vec<_> = holds.collect();
@@ -207,7 +253,10 @@ impl Report for Status {
         let protected = states.remove(&NodeState::Protected).unwrap_or(0);
         let others: String = states.iter().map(|(state, number)| format!(", {number} {state}")).collect();
         let (nodes, holds) = (count(self.nodes.len(), "node"), count(holds.len(), "hold"));
-        text += &format!("{protected} of {nodes} protected{others}; {holds} under way\n");
+        text += &match self.from_events {
+            true => format!("{holds} under way, going by Events\n"),
+            false => format!("{protected} of {nodes} protected{others}; {holds} under way\n"),
+        };
 
         let mut unasked = self.nodes.iter().filter_map(|s| Some((&s.node.name, s.agent_error.as_ref()?)));
         if let Some((node, error)) = unasked.next() {
@@ -222,7 +271,7 @@ impl Report for Status {
 
     /// Nodes that the DaemonSet leaves out are not its failures, unless that is all of them.
     fn passed(&self) -> bool {
-        if self.has_only_sidecars() {
+        if self.has_only_sidecars() || self.from_events {
             return self.sidecars.iter().all(sidecars::SidecarPod::is_covered);
         }
         let protected = |status: &NodeStatus| status.node.state == NodeState::Protected;
@@ -273,7 +322,7 @@ mod tests {
     fn a_thousand_nodes_fit_one_screen_and_agents_that_cannot_be_asked_are_owned_up_to() {
         let nodes =
             (0..1000).map(|number| status("Protected", (number > 1).then_some(("protected", "hold"))));
-        let status = Status { nodes: nodes.collect(), sidecars: Vec::new() };
+        let status = Status { nodes: nodes.collect(), ..Status::default() };
         let text = status.text(false);
         assert!(status.passed() && text.lines().count() < 40, "{text}");
         assert!(

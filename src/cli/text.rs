@@ -1,7 +1,7 @@
 //! Text for a terminal.
 
 /// With the rest of a report, this many rows fit one screen.
-const ROWS: usize = 15;
+pub const ROWS: usize = 15;
 
 /// Tenants choose much of what is printed, so none of it may move the cursor or start a line.
 pub fn printable(text: &str) -> String {

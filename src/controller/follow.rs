@@ -136,7 +136,7 @@ impl Follower {
         let state = controller.cluster.state();
         let (policy, grace) = (state.catalog.policy(pod), pod.deleted.map(|deleted| deleted.grace));
         let ends = [
-            state.mode.exemption(),
+            state.mode_of(pod).exemption(),
             (self.gone || grace == Some(Duration::ZERO)).then_some(Reason::ForceDeleted),
             (policy.hold == Some(false)).then_some(Reason::OptedOut),
         ];
@@ -163,20 +163,27 @@ impl Follower {
     /// `None` if that was the last.
     fn take(&mut self, note: Note) -> Option<()> {
         let Sidecars { controller, events, .. } = &*self.sidecars;
-        let pod = api::Pod::from(&self.pod);
+        let (pod, story) = (api::Pod::from(&self.pod), serde_json::from_str(&note.story).ok());
         if let Some(limit) = note.limit_ms.filter(|_| self.held_for.is_ok() && !self.began) {
             self.began = true;
             let policy = controller.cluster.state().catalog.policy(&self.pod);
             let evidence =
                 Evidence { balancers: self.balancers.clone(), policy, ..Evidence::new(Instant::now()) };
-            events.publish(pod.clone(), Event::holding(&evidence, Duration::from_millis(limit), false));
+            events.publish(
+                pod.clone(),
+                Event::holding(&evidence, Duration::from_millis(limit), false).with(story.as_ref()),
+            );
+            controller.metrics.savings.expect(&self.pod, Instant::now());
         }
         let Some(outcome) = note.outcome else { return Some(()) };
         let outcome = api::Outcome { pod: Some(pod.clone()), ..outcome };
         outcome.log();
         controller.metrics.sidecar_stopped(&outcome);
         let (services, _) = self.held_for.as_ref().ok()?;
-        Event::of_outcome(&outcome).into_iter().for_each(|event| events.publish(pod.clone(), event));
+        story.iter().for_each(|story| controller.metrics.savings.stopped(&self.pod, &outcome, story));
+        Event::of_outcome(&outcome, story.as_ref())
+            .into_iter()
+            .for_each(|event| events.publish(pod.clone(), event));
         let catalog = &controller.cluster.state().catalog;
         let routes: Vec<_> =
             services.iter().flat_map(|service| catalog.routes(&self.pod, service, false)).collect();

@@ -1,6 +1,7 @@
 //! The controller's Prometheus metrics.
 
 use std::collections::HashMap;
+use std::time::Instant;
 
 use prometheus_client::encoding::prometheus_text;
 use prometheus_client::metrics::counter::Counter;
@@ -9,6 +10,7 @@ use prometheus_client::metrics::gauge::Gauge;
 use prometheus_client::registry::Registry;
 
 use crate::hold::Reason;
+use crate::savings::{self, Savings};
 use crate::serve::register;
 use crate::{api, balancer};
 
@@ -18,6 +20,7 @@ type Label = [(&'static str, &'static str); 1];
 
 pub struct Metrics {
     registry: Registry,
+    pub savings: Savings,
     leader: Gauge,
     pub questions: Gauge,
     pub refused: Counter,
@@ -28,12 +31,13 @@ pub struct Metrics {
     sidecar_held: Counter<f64>,
 }
 
-impl Default for Metrics {
-    fn default() -> Self {
+impl Metrics {
+    pub fn new(flags: &savings::Flags) -> Self {
         let mut registry = Registry::with_prefix("drainhold");
         let r = &mut registry;
         balancer::errors::register(r);
         let this = Self {
+            savings: Savings::new(r, flags),
             leader: register(r, "controller_leader", "1 if this replica answers", Gauge::default()),
             questions: register(r, "controller_questions", "Pods being asked about now", Gauge::default()),
             refused: register(
@@ -60,9 +64,7 @@ impl Default for Metrics {
         this.set_sidecar_pods(&HashMap::new());
         this
     }
-}
 
-impl Metrics {
     pub fn sidecar_stopped(&self, outcome: &api::Outcome) {
         let reason = Reason::from_name(&outcome.reason).map_or("unknown", Reason::name);
         self.sidecar_stops.get_or_create(&[("reason", reason)]).inc();
@@ -78,6 +80,7 @@ impl Metrics {
     }
 
     pub fn page(&self, leading: bool) -> String {
+        self.savings.forget_unused(Instant::now());
         self.leader.set(leading.into());
         let mut page = String::new();
         // Writing to a String cannot fail.

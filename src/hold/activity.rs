@@ -26,6 +26,19 @@ pub struct Activity {
     pub sources: Vec<Source>,
     /// When each request came that has not been answered.
     pub unanswered: Vec<Instant>,
+    pub served: Served,
+}
+
+/// What the sockets have shown since the pod's stop began.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub struct Served {
+    pub connections: u64,
+    pub exchanges: u64,
+    /// When it was last seen listening, if it no longer is.
+    pub closed: Option<Instant>,
+    /// The connections that it has turned away since then, and for how long it went on doing so.
+    pub resets: u64,
+    pub resetting: Duration,
 }
 
 /// An address that the pod's traffic comes from.
@@ -33,6 +46,8 @@ pub struct Activity {
 pub struct Source {
     /// `None` stands for all that could not be told apart.
     pub address: Option<IpAddr>,
+    /// The pod's port that it last sent to.
+    pub port: u16,
     pub last_request: Instant,
     /// The last request that was the first on its connection.
     pub last_connection: Option<Instant>,
@@ -57,6 +72,7 @@ impl Activity {
             complete: true,
             sources: Vec::new(),
             unanswered: Vec::new(),
+            served: Served::default(),
         }
     }
 
@@ -70,6 +86,7 @@ impl Source {
     pub fn busy_until(last: Instant) -> Self {
         Self {
             address: None,
+            port: 0,
             last_request: last,
             last_connection: Some(last),
             last_data: last,

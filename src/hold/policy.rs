@@ -24,6 +24,20 @@ pub enum Mode {
 }
 
 impl Mode {
+    /// With that of a pool or a namespace laid over it. Nothing overrides `off`.
+    pub fn with(self, narrower: Option<Self>) -> Self {
+        narrower.filter(|_| self != Self::Off).unwrap_or(self)
+    }
+
+    /// The mode that the chart's ConfigMap gives the nodes of one DaemonSet. `None` if it names none.
+    pub fn configured(data: &BTreeMap<String, String>, pool: Option<&str>) -> Result<Option<Self>, String> {
+        let read = |key: &str| data.get(key).map(|text| text.parse::<Self>()).transpose();
+        match (read("mode")?, pool) {
+            (Some(all), Some(pool)) if all != Self::Off => Ok(Some(all.with(read(&format!("mode.{pool}"))?))),
+            (all, _) => Ok(all),
+        }
+    }
+
     /// Why no pod is held.
     pub fn exemption(self) -> Option<Reason> {
         match self {
@@ -51,6 +65,8 @@ impl FromStr for Mode {
 /// The `drainhold/*` annotations of a pod or a namespace.
 #[derive(Clone, Debug, Default, PartialEq, Eq)]
 pub struct Policy {
+    /// Only a namespace has one.
+    pub mode: Option<Mode>,
     pub hold: Option<bool>,
     pub min_hold: Option<Duration>,
     pub max_hold: Option<Duration>,
@@ -65,7 +81,7 @@ pub struct Policy {
 /// No valid key or value is longer, and these end up in logs and Events.
 const MAX_TEXT: usize = 64;
 const MAX_PROBLEMS: usize = 4;
-const NAMES: &str = "hold, min-hold, max-hold, stand-in, evict-at-memory, withdraw";
+const NAMES: &str = "hold, min-hold, max-hold, stand-in, evict-at-memory, withdraw, mode, ignore";
 /// A mark that is never passed, with which a pod opts out of its namespace's.
 const NO_MARK: u8 = 100;
 
@@ -75,7 +91,7 @@ impl Policy {
         let mut policy = Self::default();
         for (key, value) in annotations {
             if let Some(name) = key.strip_prefix("drainhold/")
-                && let Err(why) = policy.set(name, value)
+                && let Err(why) = policy.set(owner, name, value)
                 && policy.problems.len() < MAX_PROBLEMS
             {
                 policy.problems.push(format!("ignored the {owner}'s annotation {key}: {why}"));
@@ -84,12 +100,18 @@ impl Policy {
         policy
     }
 
-    fn set(&mut self, name: &str, value: &str) -> Result<(), String> {
+    fn set(&mut self, owner: &str, name: &str, value: &str) -> Result<(), String> {
+        // It is for `drainhold check`.
+        if name == "ignore" {
+            return (owner == "pod").then_some(()).ok_or_else(|| "it belongs on a workload".into());
+        }
         if value.len() > MAX_TEXT {
             return Err(format!("its value is longer than {MAX_TEXT} bytes"));
         }
         let duration = || duration::parse(value).map_err(|error| error.to_string());
         match name {
+            "mode" if owner == "namespace" => self.mode = Some(value.parse()?),
+            "mode" => return Err("only a namespace has a mode".into()),
             "hold" => self.hold = Some(boolean(value)?),
             "min-hold" => self.min_hold = Some(duration()?),
             "max-hold" => self.max_hold = Some(duration()?),
@@ -104,6 +126,7 @@ impl Policy {
     /// A pod's annotations, with its namespace's for those it lacks.
     pub fn or(&self, namespace: &Self) -> Self {
         Self {
+            mode: namespace.mode,
             hold: self.hold.or(namespace.hold),
             min_hold: self.min_hold.or(namespace.min_hold),
             max_hold: self.max_hold.or(namespace.max_hold),
@@ -178,6 +201,23 @@ mod tests {
             |text| read(&[("evict-at-memory", text)]).or(&read(&[("evict-at-memory", "50%")])).memory_mark();
         assert_eq!(["85%", "85", " 85 %\r\n", "85.5%"].map(mark), [Some(85); 4]);
         assert_eq!(["False", "100%", "soon"].map(mark), [None, None, Some(50)]);
+    }
+
+    #[test]
+    fn a_pool_or_a_namespace_has_its_own_mode_unless_the_cluster_is_off() {
+        let mode = |all: &str, pool| {
+            let data = [("mode", all), ("mode.shop", "Hold\n"), ("mode.bad", "?")];
+            Mode::configured(&data.map(|(key, value)| (key.into(), value.into())).into(), pool).ok().flatten()
+        };
+        assert_eq!(mode("observe", Some("shop")), Some(Mode::Hold));
+        assert_eq!([None, Some("other")].map(|pool| mode("observe", pool)), [Some(Mode::Observe); 2]);
+        assert_eq!([Some("shop"), Some("bad")].map(|pool| mode("off", pool)), [Some(Mode::Off); 2]);
+        assert_eq!(mode("hold", Some("bad")), None);
+
+        let annotations = [("drainhold/mode".into(), "Observe".into())].into();
+        let [pod, namespace] = ["pod", "namespace"].map(|owner| Policy::read(owner, &annotations));
+        assert_eq!((pod.mode, pod.problems.len()), (None, 1));
+        assert_eq!(Mode::Hold.with(pod.or(&namespace).mode), Mode::Observe);
     }
 
     #[test]

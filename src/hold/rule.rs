@@ -12,6 +12,7 @@ use self::wait::{For, Wait};
 use super::evidence::{Balancer, Evidence, Standing};
 use super::policy::Policy;
 use super::reason::Reason;
+use super::story::{Caller, Step};
 use super::timing::{Timing, Timings};
 
 #[derive(Clone, Debug, PartialEq, Eq)]
@@ -48,6 +49,43 @@ impl Default for Rule {
 impl Rule {
     pub fn decide(&self, now: Instant, evidence: &Evidence) -> Decision {
         let (end, end_reason) = self.end(evidence);
+        let (mut waits, reason) = self.waits(now, evidence);
+        let is_over = |wait: &Wait| wait.is_over(now, end, evidence);
+        if waits.iter().all(is_over) {
+            return Decision::Release { reason, detail: wait::account(now, evidence, waits) };
+        }
+        waits.retain(|wait| !is_over(wait));
+        let waiting_for = waits.iter().map(|wait| wait.what.to_string()).collect::<Vec<_>>().join(", ");
+        if now >= end {
+            let detail = format!("{}; still waiting for {waiting_for}", end_reason.meaning());
+            return Decision::Release { reason: end_reason, detail };
+        }
+        let known_ends = waits.iter().filter_map(|wait| wait.until);
+        let fallback = known_ends.fold(self.unattended(now, end, evidence), Instant::max).min(end) - now;
+        // A request may be answered at any moment.
+        let ends = waits.iter().filter(|wait| !matches!(wait.what, For::Answer));
+        let earliest = ends.map(|wait| wait.until.unwrap_or(end)).max().unwrap_or(now);
+        Decision::Wait { waiting_for, earliest, fallback }
+    }
+
+    /// The waits as they are told, and the source that keeps the pod longest, if one does.
+    /// Without `traffic`, those for silence are left out.
+    pub(super) fn steps(
+        &self,
+        now: Instant,
+        evidence: &Evidence,
+        traffic: bool,
+    ) -> (Vec<Step>, Option<Caller>) {
+        let (end, (mut waits, _)) = (self.end(evidence).0, self.waits(now, evidence));
+        waits.retain(|wait| !matches!(wait.what, For::Kubelet) && (traffic || !wait.what.is_silence()));
+        waits.sort_by_key(|wait| (wait.until.is_none(), wait.until));
+        let steps = waits.iter().filter_map(|wait| wait.step(wait.is_over(now, end, evidence), evidence));
+        (steps.collect(), waits.last().and_then(|wait| wait.what.source()).and_then(Caller::of))
+    }
+
+    /// Also returns the reason for a release once they are all over.
+    fn waits<'a>(&self, now: Instant, evidence: &'a Evidence) -> (Vec<Wait<'a>>, Reason) {
+        let end = self.end(evidence).0;
         let (mut waits, reason) = match evidence.no_successor {
             Some(since) => (self.in_flight_waits(evidence, since), Reason::NoSuccessor),
             None => {
@@ -67,27 +105,7 @@ impl Rule {
         if !evidence.asked && now < end {
             waits.push(Wait { until: None, what: For::Kubelet });
         }
-
-        let known_until = evidence.activity().map_or(now, |activity| activity.sampled);
-        // A min-hold that is itself the limit has not timed out.
-        let is_over = |wait: &Wait| {
-            wait.is_over(if now >= end && matches!(wait.what, For::MinHold) { now } else { known_until })
-        };
-        if waits.iter().all(is_over) {
-            return Decision::Release { reason, detail: wait::account(now, evidence, waits) };
-        }
-        waits.retain(|wait| !is_over(wait));
-        let waiting_for = waits.iter().map(|wait| wait.what.to_string()).collect::<Vec<_>>().join(", ");
-        if now >= end {
-            let detail = format!("{}; still waiting for {waiting_for}", end_reason.meaning());
-            return Decision::Release { reason: end_reason, detail };
-        }
-        let known_ends = waits.iter().filter_map(|wait| wait.until);
-        let fallback = known_ends.fold(self.unattended(now, end, evidence), Instant::max).min(end) - now;
-        // A request may be answered at any moment.
-        let ends = waits.iter().filter(|wait| !matches!(wait.what, For::Answer));
-        let earliest = ends.map(|wait| wait.until.unwrap_or(end)).max().unwrap_or(now);
-        Decision::Wait { waiting_for, earliest, fallback }
+        (waits, reason)
     }
 
     /// When the hold ends whatever is still being waited for, and why.

@@ -3,16 +3,19 @@
 #[cfg(test)]
 mod tests;
 mod unannounced;
+mod unheld;
 
 use std::net::IpAddr;
-use std::time::{Duration, Instant};
+use std::time::{Duration, Instant, SystemTime};
 
 use super::evidence::{Balancer, Evidence, Traffic};
 use super::node::NodeLimits;
 use super::policy::{Mode, Policy};
 use super::reason::Reason;
 use super::rule::{Decision, Rule};
+use super::story::{Account, Story};
 use super::withdrawal::Ending;
+use crate::duration::millis;
 
 /// The proxy is promised an answer every second.
 const HEARTBEAT: Duration = Duration::from_millis(900);
@@ -38,6 +41,8 @@ pub enum Input {
     Node(NodeLimits),
     Pod(PodState),
     PodGone,
+    /// Whether the kubelet's stops reach this session at all.
+    Protected(bool),
     /// Every balancer before the pod, with its latest word.
     Balancers(Vec<Balancer>),
     Traffic(Traffic),
@@ -79,6 +84,8 @@ pub struct PodState {
     pub stand_in: bool,
     /// It has asked to be withdrawn, and the operator allows that.
     pub withdraw: bool,
+    /// The period of each of its readiness probes.
+    pub readiness: Vec<Duration>,
 }
 
 #[derive(Clone, Debug, PartialEq, Eq)]
@@ -104,11 +111,14 @@ pub enum Effect {
     Ended {
         reason: Reason,
     },
+    /// A pod that was observed has gone.
     WouldHaveHeld {
         time: Duration,
         reason: Reason,
         detail: String,
     },
+    /// A pod that should have been held has gone, from a node that is not protected.
+    Missed,
 }
 
 #[derive(Clone, Debug, PartialEq, Eq)]
@@ -150,6 +160,9 @@ pub struct Session {
     began: bool,
     /// The pod has been released, and the hold is only played through.
     observing: bool,
+    /// How that ended, to be told when the pod has gone.
+    played: Option<Effect>,
+    protected: bool,
 }
 
 impl Session {
@@ -171,6 +184,8 @@ impl Session {
             last_answer: None,
             began: false,
             observing: false,
+            played: None,
+            protected: true,
         }
     }
 
@@ -181,6 +196,23 @@ impl Session {
     /// From the trigger to the latest release.
     pub fn limit(&self) -> Duration {
         self.rule.end(&self.evidence).0.saturating_duration_since(self.evidence.deleted)
+    }
+
+    /// `clock` is the time of day at `now`.
+    pub fn story(&self, now: Instant, clock: SystemTime) -> Story {
+        let (deleted, activity) = (self.evidence.deleted, self.evidence.activity().filter(|a| a.complete));
+        let after = now.saturating_duration_since(deleted);
+        let mut story = Story {
+            deleted_at_ms: millis((clock - after).duration_since(SystemTime::UNIX_EPOCH).unwrap_or_default()),
+            after_ms: millis(after),
+            limit_ms: millis(self.limit()),
+            waits: Vec::new(),
+            traffic: activity.map(|seen| Account::new(seen, deleted, self.rule.quiet, &self.pod.readiness)),
+        };
+        // The silence of a pod that has stopped listening says nothing.
+        let (waits, kept_by) = self.rule.steps(now, &self.evidence, !story.was_early());
+        story.traffic.iter_mut().for_each(|traffic| traffic.kept_by = kept_by);
+        Story { waits, ..story }
     }
 
     /// What the hold has shown of its balancers' lag. A pod that was signalled falls silent whatever they do.
@@ -201,6 +233,7 @@ impl Session {
                 self.evidence.no_successor = (!any).then(|| self.evidence.no_successor.unwrap_or(now));
             }
             Input::Lag(lag) => self.evidence.lag = lag,
+            Input::Protected(protected) => self.protected = protected,
             Input::PodGone => self.gone = true,
             Input::Balancers(balancers) => self.evidence.balancers = balancers,
             Input::Traffic(traffic) => self.evidence.traffic = traffic,
@@ -219,24 +252,24 @@ impl Session {
     }
 
     fn poll_deleted(&mut self, now: Instant, at: Instant, grace: Duration) -> Effects {
+        if let Some(effects) = self.poll_unheld(now, at + grace) {
+            return effects;
+        }
         let mut effects = Vec::new();
         if self.mode == Mode::Observe && !std::mem::replace(&mut self.observing, true) {
             effects.push(self.release(Reason::Observe, Reason::Observe.meaning().into()));
         }
         self.evidence.bounds = self.bounds(at, grace);
         // Observe mode also works with the kubelet left alone, and then nobody asks.
-        self.evidence.asked = self.request.is_some() || (self.observing && self.is_force_deleted());
+        self.evidence.asked = self.request.is_some() || self.observing;
         let decision = match self.early_end() {
             Some(reason) => Decision::Release { reason, detail: reason.meaning().into() },
             None => self.rule.decide(now, &self.evidence),
         };
         match decision {
             Decision::Release { reason, detail } if self.observing => {
-                // A pod that has been signalled falls silent whatever its balancers do.
-                let unproven = reason == Reason::Drained && !self.evidence.is_confirmed();
-                let reason = if unproven { Reason::Timers } else { reason };
-                effects.push(Effect::WouldHaveHeld { time: now - at, reason, detail });
-                Effects { effects, ..Effects::default() }
+                self.end_play(now, reason, detail);
+                Effects { effects, wake: Some(now), look: None }
             }
             Decision::Release { reason, detail } => {
                 effects.extend([Effect::Ended { reason }, self.release(reason, detail)]);

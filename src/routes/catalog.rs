@@ -14,7 +14,7 @@ use super::objects::RouteObjects;
 use super::pod::{Pod, RECENTLY};
 use super::service::Service;
 use super::sidecar;
-use crate::hold::{Candidate, Filter, Policy, Reason};
+use crate::hold::{Candidate, Filter, Mode, Policy, Reason};
 
 #[derive(Debug, Default)]
 pub struct Catalog {
@@ -60,6 +60,10 @@ impl Catalog {
 
     pub fn is_being_deleted(&self, namespace: &str) -> bool {
         self.namespaces.get(namespace).is_some_and(|namespace| namespace.deleted)
+    }
+
+    pub fn mode_in(&self, namespace: &str) -> Option<Mode> {
+        self.namespaces.get(namespace)?.policy.mode
     }
 
     pub fn wanting_sidecars(&self) -> Vec<String> {

@@ -52,6 +52,7 @@ pub struct Pod {
     pub start_up: Option<Duration>,
     /// The longest between two probes that could find it ready.
     pub probe_period: Duration,
+    pub readiness_periods: Vec<Duration>,
     pub replica_set: Option<String>,
     pub owner: Option<Owner>,
     pub finished: bool,
@@ -126,6 +127,7 @@ impl Pod {
             never_ready,
             start_up,
             probe_period: periods.max().unwrap_or_default(),
+            readiness_periods: running().flat_map(|c| &c.readiness_probe).map(period).collect(),
             replica_set: replica_set.map(|owner| owner.name.clone()),
             owner,
             finished: matches!(status.phase.as_deref(), Some("Succeeded" | "Failed")),
@@ -166,6 +168,7 @@ impl Pod {
             shortened_grace: self.shortened_grace(),
             force_deleted,
             streams,
+            readiness: self.readiness_periods.clone(),
             ..PodState::default()
         }
     }

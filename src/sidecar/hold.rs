@@ -1,7 +1,7 @@
 //! Watches the pod's sockets from its start, and runs its `Session` when it stops.
 
 use std::sync::Arc;
-use std::time::{Duration, Instant};
+use std::time::{Duration, Instant, SystemTime};
 
 use tokio::time::{sleep_until, timeout};
 use tracing::warn;
@@ -38,6 +38,7 @@ pub async fn run(flags: &Flags, hooks: &Hooks) {
     let (reason, detail, held) =
         released.unwrap_or((Reason::MaxHold.name().into(), Reason::MaxHold.meaning().into(), true));
     hooks.release();
+    let story = told(&session);
     let outcome = api::Outcome {
         pod: Some(flags.pod.clone()),
         held,
@@ -48,7 +49,11 @@ pub async fn run(flags: &Flags, hooks: &Hooks) {
     outcome.log();
     let lags = session.lags().into_iter().map(|(source, lag)| (source.to_string(), api::millis(lag)));
     let lags = Some(api::Lags { ms_by_source: lags.collect() });
-    link.finish(Note { limit_ms: None, outcome: Some(outcome), lags }).await;
+    link.finish(Note { limit_ms: None, outcome: Some(outcome), lags, story }).await;
+}
+
+fn told(session: &Session) -> String {
+    serde_json::to_string(&session.story(Instant::now(), SystemTime::now())).unwrap_or_default()
 }
 
 /// Returns the reason, the detail, and whether there was a hold.
@@ -70,7 +75,11 @@ async fn follow(
             }
         }
         if held && !std::mem::replace(&mut noted, true) {
-            link.note(Note { limit_ms: Some(api::millis(session.limit())), ..Note::default() });
+            link.note(Note {
+                limit_ms: Some(api::millis(session.limit())),
+                story: told(session),
+                ..Note::default()
+            });
         }
         if let Some((watch, look)) = sockets.watch.as_ref().zip(polled.look) {
             watch.look_at(look);

@@ -16,6 +16,7 @@ use nix::errno::Errno;
 use tokio::io::Interest;
 use tokio::net::UnixDatagram;
 
+use super::resets::Resets;
 use super::socket::{Info, Socket};
 
 /// The groups that announce each TCP socket as it is destroyed: IPv4 and IPv6. Dumps alone would
@@ -28,7 +29,7 @@ const MAX_CLOSED: usize = 500;
 const CLOSES_BUFFER: i32 = 256 << 10;
 
 /// Blocks, though never for longer than the kernel takes to answer.
-pub struct Diag(netlink_sys::Socket);
+pub struct Diag(netlink_sys::Socket, Option<Resets>);
 
 /// Hears of each socket as it is destroyed.
 pub struct Closes(netlink_sys::Socket);
@@ -53,7 +54,11 @@ impl Diag {
         }
         let routes = |file| fs::read_to_string(format!("/proc/thread-self/net/{file}")).unwrap_or_default();
         let gateways = gateways(&routes("route"), &routes("ipv6_route"));
-        Ok((Self(netlink_sys::Socket::new(NETLINK_SOCK_DIAG)?), Closes(closes), gateways))
+        Ok((
+            Self(netlink_sys::Socket::new(NETLINK_SOCK_DIAG)?, Resets::open().ok()),
+            Closes(closes),
+            gateways,
+        ))
     }
 
     /// Also returns the family that has every listener, or else both.
@@ -92,6 +97,11 @@ impl Diag {
         }
         found.retain(|socket| socket.established);
         Ok(found)
+    }
+
+    /// How many connections the namespace has turned away.
+    pub fn resets(&self) -> Option<u64> {
+        self.1.as_ref()?.read()
     }
 
     fn ask(&self, family: u8, socket_id: SocketId, flags: u16) -> io::Result<()> {

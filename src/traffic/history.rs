@@ -32,6 +32,7 @@ pub struct History {
 pub struct Sighting {
     /// `None` for connections that were missed.
     pub from: Option<IpAddr>,
+    pub port: u16,
     pub last_request: Instant,
     pub last_data: Instant,
     pub is_new: bool,
@@ -40,6 +41,7 @@ pub struct Sighting {
 
 #[derive(Clone)]
 struct Record {
+    port: u16,
     last_request: Instant,
     last_connection: Option<Instant>,
     last_data: Instant,
@@ -112,6 +114,7 @@ impl History {
             let silences = record.silences();
             Source {
                 address,
+                port: record.port,
                 last_request: record.last_request,
                 last_connection: record.last_connection,
                 last_data: record.last_data,
@@ -128,6 +131,7 @@ impl History {
 impl Record {
     fn new(silent_since: Instant) -> Self {
         Self {
+            port: 0,
             last_request: silent_since,
             last_connection: None,
             last_data: silent_since,
@@ -140,6 +144,9 @@ impl Record {
 
     fn add(&mut self, sighting: &Sighting) {
         let at = sighting.last_request;
+        if sighting.last_data >= self.last_data {
+            self.port = sighting.port;
+        }
         self.has_open_connection |= sighting.is_open;
         self.last_data = self.last_data.max(sighting.last_data);
         self.last_connection = self.last_connection.max(sighting.is_new.then_some(at));

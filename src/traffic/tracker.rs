@@ -8,6 +8,7 @@ use std::time::{Duration, Instant};
 use super::history::{History, Sighting};
 use super::probes::{self, Closed, Expected};
 use super::socket::Socket;
+use super::tally::Tally;
 use crate::hold::{Activity, BRIEF, Filter, Probe};
 
 /// Where meshes take a pod's inbound connections: Istio's sidecar, Istio's ambient mode, Linkerd.
@@ -36,6 +37,8 @@ pub struct Tracker {
     activity: Activity,
     history: History,
     stopping: bool,
+    /// From the first sample after the stop began.
+    tally: Option<Tally>,
     /// The ports that have been seen listening.
     listening: HashSet<u16>,
     /// The connections that were open at the last sample. `None` before the first.
@@ -55,6 +58,7 @@ impl Tracker {
             activity: Activity { whole_life, ..Activity::none(now) },
             history: History::new(now),
             stopping: false,
+            tally: None,
             listening: HashSet::new(),
             known: None,
             busiest: Vec::new(),
@@ -76,7 +80,8 @@ impl Tracker {
         // gVisor and Kata keep the app's sockets to themselves, so no listener shows.
         let complete =
             self.filter.complete && self.filter.ports.iter().any(|port| self.listening.contains(port));
-        Activity { complete, sources: self.history.sources(), ..self.activity.clone() }
+        let served = self.tally.as_ref().map(|tally| tally.served).unwrap_or_default();
+        Activity { complete, served, sources: self.history.sources(), ..self.activity.clone() }
     }
 
     pub fn sampled(&self) -> Instant {
@@ -127,12 +132,23 @@ impl Tracker {
             }
             open.push(*socket);
         }
+        if self.stopping {
+            let listens = |port| sockets.iter().any(|socket| socket.listening && socket.port == port);
+            let mut ports = self.filter.ports.iter().filter(|port| self.listening.contains(port));
+            let tally = self.tally.get_or_insert_with(|| Tally::new(started, &open));
+            tally.sample(started, &open, ports.all(|port| listens(*port)));
+        }
         self.history.close_all();
         self.glance(now, &open);
         (self.activity.sampled, self.activity.unanswered, self.undecided) = (started, unanswered, undecided);
         self.known = Some(open.iter().map(|socket| socket.cookie).collect());
         open.sort_unstable_by_key(|socket| socket.info.since_received);
         self.busiest = open[..open.len().min(GLANCE)].into();
+    }
+
+    /// Call after a sample, with the count of the connections that the pod had turned away before it.
+    pub fn resets(&mut self, now: Instant, count: u64) {
+        self.tally.iter_mut().for_each(|tally| tally.resets(now, count));
     }
 
     /// Takes in some open connections. That is far cheaper than a sample, and can only overstate a silence.
@@ -144,10 +160,12 @@ impl Tracker {
 
     /// Takes in the sockets that were destroyed between `after` and `now`. `lost` tells that there were others.
     pub fn closed(&mut self, after: Instant, now: Instant, sockets: &[Socket], lost: bool) {
-        let missed = Sighting { from: None, last_request: now, last_data: now, is_new: true, is_open: false };
+        let missed =
+            Sighting { from: None, port: 0, last_request: now, last_data: now, is_new: true, is_open: false };
         let mut sightings = Vec::from_iter(lost.then_some(missed));
         for socket in sockets {
             if self.is_traffic(socket) && !self.was_probe(after, now, socket) {
+                self.tally.iter_mut().for_each(|tally| tally.add(socket));
                 sightings.extend(self.sighting(now, socket).map(|open| Sighting { is_open: false, ..open }));
             }
         }
@@ -158,6 +176,7 @@ impl Tracker {
         let last_request = now.checked_sub(socket.info.since_received)?;
         Some(Sighting {
             from: Some(socket.peer),
+            port: socket.port,
             last_request,
             last_data: now.checked_sub(socket.info.since_sent)?.max(last_request),
             is_new: self.known.is_some() && !self.is_known(socket),

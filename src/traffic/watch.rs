@@ -171,9 +171,13 @@ impl Task {
                     }
                 }
                 () = sleep_until(due.into()) => {
+                    let resets = held.and(self.sockets.as_ref()).and_then(|(diag, _)| diag.resets());
                     self.sockets.take_if(|_| !self.namespace.exists());
                     if held.is_some() {
                         self.sample(Families::BOTH).await?;
+                        if let Some(count) = resets {
+                            self.tracker.resets(Instant::now(), count);
+                        }
                         out.send_replace(Traffic::Seen(self.tracker.activity()));
                     } else {
                         self.look().await?;

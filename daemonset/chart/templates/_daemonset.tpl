@@ -1,8 +1,17 @@
-{{/* One DaemonSet. Takes root, name, values, and expressions that narrow it to its pool. */}}
+{{/* One DaemonSet. Takes root, name, values, and for a pool its name and the expressions that select it. */}}
 {{- define "drainhold.daemonSet" -}}
 {{- $values := .values }}
 {{- $image := include "drainhold.image" . }}
 {{- $cgroups := or $values.agent.standIn $values.agent.evict }}
+{{- $installer := include "drainhold.hasInstaller" $values }}
+{{- if not $installer }}
+{{- if and (eq (include "drainhold.mode" $values) "hold") (ne (include "drainhold.mode" .root.Values) "off") }}
+{{- fail "installer.enabled=false needs mode=observe, since nothing can be held without the proxy" }}
+{{- end }}
+{{- if or $values.kubelet.configure $values.startupTaint }}
+{{- fail "kubelet.configure and startupTaint need installer.enabled" }}
+{{- end }}
+{{- end }}
 {{- $sockets := dir $values.agent.listen }}
 {{- $namespaces := include "drainhold.netnsDirs" $values | splitList ":" }}
 {{- range list $values.proxy.listen $values.proxy.runtime "/run/containerd/" }}
@@ -45,6 +54,7 @@ spec:
     spec:
       serviceAccountName: drainhold
       priorityClassName: {{ $values.priorityClassName | quote }}
+      {{- if $installer }}
       # The installer reaches the host's files and its systemd through PID 1.
       hostPID: true
       # An uninstall waits for a switch of the kubelet that is under way.
@@ -52,6 +62,7 @@ spec:
       # The installer sets this once it is done, so that helm --wait and rollouts wait for it.
       readinessGates:
         - conditionType: drainhold/installed
+      {{- end }}
       {{- with $values.image.pullSecrets }}
       imagePullSecrets:
         {{- toYaml . | nindent 8 }}
@@ -114,6 +125,7 @@ spec:
             {{- range $index, $folder := $namespaces }}
             - {name: netns-{{ $index }}, mountPath: {{ $folder }}, readOnly: true, mountPropagation: HostToContainer}
             {{- end }}
+        {{- if $installer }}
         - name: installer
           image: {{ $image }}
           imagePullPolicy: {{ $values.image.pullPolicy }}
@@ -131,9 +143,14 @@ spec:
             readOnlyRootFilesystem: true
             privileged: true
           terminationMessagePolicy: FallbackToLogsOnError
+        {{- end }}
       volumes:
         - name: socket
+          {{- if $installer }}
           hostPath: {path: {{ $sockets }}, type: DirectoryOrCreate}
+          {{- else }}
+          emptyDir: {}
+          {{- end }}
         {{- if $cgroups }}
         - name: cgroups
           hostPath: {path: /sys/fs/cgroup, type: Directory}

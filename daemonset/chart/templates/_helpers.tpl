@@ -24,7 +24,9 @@ app.kubernetes.io/version: {{ .Chart.AppVersion | quote }}
 {{- end }}
 
 {{- define "drainhold.netnsDirs" -}}
-{{- concat (list "/run/netns" "/run/containerd/io.containerd.grpc.v1.cri/netns") (.agent.netnsDirs | default list) | uniq | join ":" }}
+{{- /* Mounting a folder that is missing creates it. */}}
+{{- $usual := include "drainhold.hasInstaller" . | empty | ternary list (list "/run/containerd/io.containerd.grpc.v1.cri/netns") }}
+{{- concat (list "/run/netns") $usual (.agent.netnsDirs | default list) | uniq | join ":" }}
 {{- end }}
 
 {{/* Takes root and values. */}}
@@ -32,6 +34,25 @@ app.kubernetes.io/version: {{ .Chart.AppVersion | quote }}
 {{- $repository := required "image.repository is required: build the image and push it to your registry" .values.image.repository }}
 {{- $tag := .values.image.tag | default .root.Chart.AppVersion }}
 {{- printf "%s:%v" $repository (kindIs "string" $tag | ternary $tag (int64 $tag)) | quote }}
+{{- end }}
+
+{{/* Takes values. YAML reads a bare off as false. */}}
+{{- define "drainhold.mode" -}}
+{{- kindIs "bool" .mode | ternary "off" (.mode | default "hold") }}
+{{- end }}
+
+{{/* Takes values. */}}
+{{- define "drainhold.hasInstaller" -}}
+{{- if dig "enabled" true .installer }}true{{ end }}
+{{- end }}
+
+{{/* Takes a key of pools, and gives what its DaemonSet and its mode are named after. */}}
+{{- define "drainhold.poolName" -}}
+{{- if regexMatch "^[a-z0-9-]{0,49}[a-z0-9]$" . }}
+{{- . }}
+{{- else }}
+{{- printf "%s-%s" (regexReplaceAll "[^a-z0-9]+" (lower .) "-" | trunc 40) (sha256sum . | trunc 6) }}
+{{- end }}
 {{- end }}
 
 {{- define "drainhold.hasController" -}}
@@ -93,6 +114,8 @@ app.kubernetes.io/version: {{ .Chart.AppVersion | quote }}
 {{- /* An agent that finds no ConfigMap must not start holding. */}}
 {{- $args = append $args "--mode=off" }}
 {{- $args = append $args (printf "--mode-config-map=%s/drainhold" .root.Release.Namespace) }}
+{{- with .pool }}{{ $args = append $args (print "--pool=" .) }}{{ end }}
+{{- with .root.Values.monitoring.workloadSeries }}{{ $args = append $args (printf "--workload-series=%d" (int .)) }}{{ end }}
 {{- /* An upgrade with --reuse-values brings none of the values that are new. */}}
 {{- if hasKey $agent "patience" }}{{ $args = append $args (print "--patience=" (toString $agent.patience)) }}{{ end }}
 {{- range $agent.timing }}{{ $args = append $args (print "--timing=" .) }}{{ end }}

@@ -6,5 +6,9 @@ metadata:
   labels:
     {{- include "drainhold.labels" . | nindent 4 }}
 data:
-  {{- /* YAML reads a bare off as false. */}}
-  mode: {{ kindIs "bool" .Values.mode | ternary "off" (.Values.mode | default "hold") | quote }}
+  mode: {{ include "drainhold.mode" .Values | quote }}
+  {{- range $pool, $overrides := .Values.pools }}
+  {{- if hasKey $overrides "mode" }}
+  mode.{{ include "drainhold.poolName" $pool }}: {{ include "drainhold.mode" $overrides | quote }}
+  {{- end }}
+  {{- end }}

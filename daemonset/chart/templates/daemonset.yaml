@@ -3,17 +3,14 @@
 {{- range $pool, $overrides := .Values.pools }}
 {{- $label := required "pools needs poolLabel, the node label that tells them apart" $.Values.poolLabel }}
 {{- $others = list (dict "key" $label "operator" "NotIn" "values" (keys $.Values.pools | sortAlpha)) }}
-{{- $name := print "drainhold-" $pool }}
-{{- if not (regexMatch "^[a-z0-9-]{0,49}[a-z0-9]$" $pool) }}
-{{- $name = printf "drainhold-%s-%s" (regexReplaceAll "[^a-z0-9]+" (lower $pool) "-" | trunc 40) (sha256sum $pool | trunc 6) }}
-{{- end }}
+{{- $name := include "drainhold.poolName" $pool }}
 {{- if and (include "drainhold.hasController" $) (or $overrides.aws $overrides.gce) }}
 {{- fail (printf "pools.%s cannot set aws or gce, since the controller asks the clouds for every pool" $pool) }}
 {{- end }}
 {{- $values := mustMergeOverwrite (deepCopy (omit $.Values "pools")) $overrides }}
 {{- $only := list (dict "key" $label "operator" "In" "values" (list $pool)) }}
 ---
-{{ include "drainhold.daemonSet" (dict "root" $ "name" $name "values" $values "expressions" $only) }}
+{{ include "drainhold.daemonSet" (dict "root" $ "name" (print "drainhold-" $name) "pool" $name "values" $values "expressions" $only) }}
 {{- end }}
 ---
 {{ include "drainhold.daemonSet" (dict "root" . "name" "drainhold" "values" .Values "expressions" $others) }}

@@ -19,6 +19,8 @@ spec:
       - {key: app.kubernetes.io/name, operator: In, values: [drainhold, drainhold-controller]}
   podMetricsEndpoints:
     - port: metrics
+      # The label namespace is that of the held pods, not drainhold's.
+      honorLabels: true
       interval: {{ toString .interval | regexMatch "^[0-9]+$" | ternary (printf "%vs" .interval) .interval | quote }}
       relabelings:
         - {action: replace, sourceLabels: [__meta_kubernetes_pod_node_name], targetLabel: node}

@@ -12,6 +12,7 @@ mod membership;
 mod more;
 mod operating;
 mod routes;
+mod seeing;
 mod sequence;
 mod sockets;
 mod stack;

@@ -1,5 +1,7 @@
 //! The scenarios that do not fit in CI's time. `make test-more` runs them.
 
 mod faults;
+mod manual;
 mod restarts;
 mod sidecar;
+mod trial;

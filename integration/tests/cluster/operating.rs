@@ -1,7 +1,5 @@
 //! `check` and `status` on one cluster, from before drainhold is installed until it is bypassed.
 
-use std::fs;
-
 use drainhold_integration::cli::Ran;
 use drainhold_integration::helm::Release;
 use drainhold_integration::*;
@@ -11,6 +9,7 @@ use serde_json::{Value, json};
 fn check_and_status_follow_a_cluster_through_its_life() {
     let s = Scenario::new(&Lab::private(), 1, None);
     let web = s.deploy(Spec::web("web").ingress().sleep(1).annotation("drainhold/min-hold", "50"));
+    s.kubectl(&["create", "pdb", "web", "--selector=app=web", "--max-unavailable=1"]);
     before_installing(&s);
     pasting_each_fix_clears_its_finding(&s);
     a_tenant_checks_what_they_may_see(&s);
@@ -20,7 +19,12 @@ fn check_and_status_follow_a_cluster_through_its_life() {
     assert_eq!(until_state(&s, "kubelet-not-configured").code, 1);
     assert_eq!(
         findings(&check(&s)),
-        ["risk unprotected-node", "warning unsupported-node", "note sleep-can-go"]
+        [
+            "risk unprotected-node",
+            "warning unprotected-workload",
+            "warning unsupported-node",
+            "note sleep-can-go"
+        ]
     );
 
     release.upgrade("kubelet.configure=true");
@@ -46,7 +50,7 @@ fn a_sleep_that_is_pasted_away_is_still_covered(s: &Scenario) {
     let app = s.deploy(Spec::web("sleepy").sleep(12));
     let findings = check(s).json()["findings"].as_array().cloned().unwrap();
     app.replacing(|| {
-        paste(s, findings.iter().find(|finding| finding["workload"] == "deployment/sleepy").unwrap())
+        paste(s, findings.iter().rfind(|finding| finding["workload"] == "deployment/sleepy").unwrap())
     });
     let pod = app.pods().remove(0);
     assert!(app.pod(&pod)["spec"]["containers"][0]["lifecycle"]["preStop"].is_null());
@@ -93,7 +97,12 @@ fn before_installing(s: &Scenario) {
     let checked = check(s);
     assert_eq!(
         findings(&checked),
-        ["warning unprotected-node", "warning unsupported-node", "note sleep-can-go"]
+        [
+            "warning unprotected-workload",
+            "warning unprotected-node",
+            "warning unsupported-node",
+            "note sleep-can-go"
+        ]
     );
     assert_eq!(checked.code, 0);
     assert_eq!(until_state(s, "not-installed").code, 1);
@@ -138,6 +147,14 @@ fn pasting_each_fix_clears_its_finding(s: &Scenario) {
         ),
         ("deployments", Spec::web("short").annotation("drainhold/max-hold", "1"), json!({})),
         ("deployments", Spec::web("typo").annotation("drainhold/hold", "maybe"), json!({})),
+        ("deployments", Spec::web("capped").annotation("drainhold/max-hold", "5m"), json!({})),
+        ("deployments", Spec::web("forced").grace(0), json!({})),
+        ("deployments", Spec::web("companion").sleep(10).companion("proxy"), json!({})),
+        (
+            "deployments",
+            Spec::web("redis").with(|spec| spec.app()["ports"][0]["containerPort"] = json!(6379)),
+            json!({"replicas": 1}),
+        ),
         ("deployments", Spec::web("ip"), json!({})),
         ("deployments", Spec::web("instance"), json!({})),
     ] {
@@ -161,21 +178,25 @@ fn pasting_each_fix_clears_its_finding(s: &Scenario) {
     }
 
     let of_workloads = || {
-        let check = s.lab.shell("kubectl drainhold check -o json --ignore unprotected-node,unsupported-node");
+        let check = s.lab.shell("kubectl drainhold check -o json --ignore unprotected-node,unsupported-node,unprotected-workload,no-disruption-budget,sleep-can-go");
         let findings = check.json()["findings"].as_array().cloned().unwrap();
         let mut names: Vec<_> =
             findings.iter().map(|f| format!("{} {}", f["workload"], f["code"]).replace('"', "")).collect();
         names.sort();
         (names, findings, check.code)
     };
-    wait_until("the pods", || s.lab.list("/api/v1/namespaces/default/pods").len() == 18);
+    wait_until("the pods", || s.lab.list("/api/v1/namespaces/default/pods").len() == 25);
     println!("{}", s.lab.shell("kubectl drainhold check").stdout);
     let (names, findings, code) = of_workloads();
     let expected = [
+        "deployment/capped hold-capped",
+        "deployment/companion companion-stops-first",
+        "deployment/forced no-grace-period",
         "deployment/http http-pre-stop",
         "deployment/instance instance-targets",
         "deployment/ip no-readiness-gate",
         "deployment/recreate rollout-leaves-no-pod",
+        "deployment/redis single-replica",
         "deployment/short limit-too-short",
         "deployment/single single-replica",
         "deployment/sleepy sleep-outlasts-grace",
@@ -189,24 +210,20 @@ fn pasting_each_fix_clears_its_finding(s: &Scenario) {
     sleep(1.0);
     findings.iter().for_each(|finding| paste(s, finding));
     // These two fixes are for a controller that is not here.
-    wait_until("the findings to clear", || of_workloads().0 == expected[1..3]);
+    wait_until("the findings to clear", || of_workloads().0 == expected[4..6]);
     let namespace = s.lab.get("/api/v1/namespaces/default");
     assert_eq!(namespace["metadata"]["labels"]["elbv2.k8s.aws/pod-readiness-gate-inject"], "enabled");
 }
 
 fn a_tenant_checks_what_they_may_see(s: &Scenario) {
-    let account = format!("--serviceaccount={}:default", s.namespace);
-    s.kubectl(&["create", "rolebinding", "view", "--clusterrole=view", &account]);
-    let (token, file) = (s.kubectl(&["create", "token", "default"]), s.lab.dir.join("tenant"));
-    fs::copy(s.lab.dir.join("kubeconfig"), &file).unwrap();
-    let flag = format!("--kubeconfig={}", file.display());
-    s.lab.kubectl(&["config", &flag, "set-credentials", "admin", "--token", token.trim()]);
-    let checked = wait_for("the role to apply", || {
-        Some(s.lab.shell(&format!("kubectl drainhold check {flag} -n {} -o json", s.namespace)))
-            .filter(|ran| ran.code == 0)
-    });
+    let flag = s.tenant();
+    let checked = s.lab.shell(&format!("kubectl drainhold check {flag} -n {} -o json", s.namespace));
+    assert_eq!(checked.code, 0);
     // Nodes and TargetGroupBindings, but none of the kinds that the cluster lacks.
-    assert_eq!(findings(&checked), ["warning incomplete", "warning incomplete", "note sleep-can-go"]);
+    assert_eq!(
+        findings(&checked),
+        ["warning unprotected-workload", "warning incomplete", "warning incomplete", "note sleep-can-go"]
+    );
     let everywhere = s.lab.shell(&format!("kubectl drainhold check {flag} -A"));
     assert!(everywhere.code == 2 && everywhere.stderr.contains("pods is forbidden"), "{everywhere:?}");
 }
@@ -215,7 +232,7 @@ fn status_does_without_a_way_to_the_agents(s: &Scenario) {
     s.kubectl(&["create", "clusterrole", "look", "--verb=list", "--resource=nodes,pods"]);
     let account = format!("--serviceaccount={}:default", s.namespace);
     s.kubectl(&["create", "clusterrolebinding", "look", "--clusterrole=look", &account]);
-    let status = || s.lab.shell("kubectl drainhold status --kubeconfig ~/tenant");
+    let status = || s.lab.shell(&format!("kubectl drainhold status --kubeconfig ~/{}", s.namespace));
     let status = wait_for("the role to apply", || Some(status()).filter(|ran| ran.code == 0));
     assert!(
         status.stdout.contains("1 agent could not be asked") && status.stdout.contains("pods/proxy"),

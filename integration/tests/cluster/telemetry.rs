@@ -92,6 +92,7 @@ fn events_and_metrics_tell_how_each_hold_went() {
         (r#"hold_seconds_sum{kind="ingress"}"#, stop.seconds),
         (r#"confirm_seconds_count{kind="service"}"#, 2.0),
         (r#"traffic_after_deletion_seconds_count{kind="service"}"#, 1.0),
+        ("workload_holds_total", 2.0),
         ("holds_active", 0.0),
         ("events_dropped_total", 0.0),
     ] {

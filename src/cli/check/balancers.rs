@@ -29,12 +29,18 @@ pub fn check(forecast: &Forecast, snapshot: &Snapshot) -> Vec<Finding> {
     let mut findings = annotations(forecast, snapshot);
     for service in &forecast.services {
         let bindings = || snapshot.catalog.bindings.of(service);
-        findings.extend(bindings().find_map(|binding| readiness_gate(forecast, binding)));
+        // Webhooks add the gates, so no manifest shows them.
+        findings.extend(
+            bindings()
+                .filter(|_| snapshot.assumed.is_none())
+                .find_map(|binding| readiness_gate(forecast, binding)),
+        );
         findings.extend(bindings().find_map(|binding| instance_targets(forecast, service, binding)));
         findings.extend(publishes_not_ready(forecast, service, snapshot));
     }
     findings.extend(forecast.hold.ok().and_then(|hold| limit(forecast, hold)));
     findings.extend(forecast.hold.ok().and_then(|hold| token(forecast, hold)));
+    findings.extend(forecast.hold.ok().and_then(|_| capped(forecast, snapshot)));
     findings
 }
 
@@ -143,6 +149,17 @@ fn limit(forecast: &Forecast, Hold { needed, limit, .. }: Hold) -> Option<Findin
     Some(finding.fix(format!(
         "Raise the chart's proxy.maxHold and the pod's drainhold/max-hold to {wanted}{kubelet}."
     )))
+}
+
+fn capped(forecast: &Forecast, snapshot: &Snapshot) -> Option<Finding> {
+    let most = forecast.settings.max_hold;
+    let asked = snapshot.catalog.policy(&forecast.pod).max_hold.filter(|asked| *asked > most)?;
+    let message =
+        format!("Its drainhold/max-hold is {}, and no stop is held longer than {}.", show(asked), show(most));
+    let fix =
+        "Lower it, or raise the chart's proxy.maxHold and the kubelet's runtimeRequestTimeout beyond that.";
+    let command = forecast.annotate("drainhold/max-hold", json!(show(most)));
+    Some(forecast.finding(Warning, Code::HoldCapped, message).fix(fix).command(command))
 }
 
 /// The grace period follows the hold, so a pod outlives its `deletionTimestamp` by as long as it was held.

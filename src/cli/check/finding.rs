@@ -3,7 +3,7 @@
 use serde::Serialize;
 use serde_json::json;
 
-use crate::cli::text::printable;
+use crate::cli::text::{ROWS, printable};
 
 #[derive(Serialize, Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
 #[serde(rename_all = "lowercase")]
@@ -19,6 +19,10 @@ pub enum Severity {
 #[derive(clap::ValueEnum, Serialize, Clone, Copy, Debug, PartialEq, Eq)]
 #[serde(rename_all = "kebab-case")]
 pub enum Code {
+    UnprotectedWorkload,
+    CompanionStopsFirst,
+    NoGracePeriod,
+    NoDisruptionBudget,
     NoReadinessGate,
     NoReadinessProbe,
     RolloutLeavesNoPod,
@@ -29,6 +33,7 @@ pub enum Code {
     PublishesNotReady,
     InstanceTargets,
     LimitTooShort,
+    HoldCapped,
     TokenExpires,
     BadAnnotation,
     Restarted,
@@ -50,6 +55,8 @@ pub struct Finding {
     /// As kubectl names it: `deployment/web`.
     pub workload: Option<String>,
     pub nodes: Vec<String>,
+    /// `FILE:LINE` of the workload's manifest.
+    pub source: Option<String>,
     pub message: String,
     pub fix: String,
     /// The fix as a line for a shell, where one line does it.
@@ -65,6 +72,7 @@ impl Finding {
             namespace: None,
             workload: None,
             nodes: Vec::new(),
+            source: None,
             message,
             fix,
             command: None,
@@ -80,18 +88,69 @@ impl Finding {
     }
 
     pub fn text(&self) -> String {
-        let subject = match (&self.namespace, &self.workload, &self.nodes[..]) {
-            (Some(namespace), Some(workload), _) => format!(": {workload} in {namespace}"),
-            (Some(namespace), None, _) => format!(": namespace {namespace}"),
-            (None, _, []) => String::new(),
-            (None, _, [node]) => format!(": {node}"),
-            (None, _, [node, others @ ..]) => format!(": {node} and {} more", others.len()),
-        };
+        let head = [self.title(), self.subject()].into_iter().filter(|part| !part.is_empty());
+        let lines =
+            [Vec::from_iter(head).join(": "), format!("  {}", self.message), format!("  {}", self.fix)];
+        paragraph(lines.into_iter().chain(self.command.iter().map(|command| format!("    {command}"))))
+    }
+
+    fn title(&self) -> String {
         let [severity, code] = [json!(self.severity), json!(self.code)];
         let [severity, code] = [&severity, &code].map(|name| name.as_str().unwrap_or_default());
-        let head = format!("{} {code}{subject}", severity.to_uppercase());
-        let lines = [head, format!("  {}", self.message), format!("  {}", self.fix)];
-        let lines = lines.into_iter().chain(self.command.iter().map(|command| format!("    {command}")));
-        lines.map(|line| printable(&line) + "\n").collect::<String>() + "\n"
+        format!("{} {code}", severity.to_uppercase())
     }
+
+    fn subject(&self) -> String {
+        let source = self.source.as_ref().map(|source| format!(" ({source})")).unwrap_or_default();
+        match (&self.namespace, &self.workload, &self.nodes[..]) {
+            (Some(namespace), Some(workload), _) => format!("{workload} in {namespace}{source}"),
+            (Some(namespace), None, _) => format!("namespace {namespace}"),
+            (None, _, []) => String::new(),
+            (None, _, [node]) => node.clone(),
+            (None, _, [node, others @ ..]) => format!("{node} and {} more", others.len()),
+        }
+    }
+}
+
+/// One paragraph for the workloads that have the same finding and the same fix. `wide` gives each its own.
+pub fn grouped(findings: &[Finding], wide: bool) -> String {
+    let mut groups: Vec<Vec<&Finding>> = Vec::new();
+    for finding in findings {
+        let is_like = |other: &Finding| {
+            (other.severity, other.code, &other.fix) == (finding.severity, finding.code, &finding.fix)
+                && other.workload.is_some()
+                && finding.workload.is_some()
+        };
+        match groups.iter_mut().find(|group| !wide && is_like(group[0])) {
+            Some(group) => group.push(finding),
+            None => groups.push(vec![finding]),
+        }
+    }
+    groups.iter().map(|group| if let [only] = group[..] { only.text() } else { of_group(group) }).collect()
+}
+
+fn of_group(group: &[&Finding]) -> String {
+    let first = group[0];
+    let is_uniform = group.iter().all(|finding| finding.message == first.message);
+    let mut lines = vec![format!("{}: {} times", first.title(), group.len())];
+    lines.extend(is_uniform.then(|| format!("  {}", first.message)));
+    lines.extend(group.iter().take(ROWS).map(|finding| match is_uniform {
+        true => format!("  - {}", finding.subject()),
+        false => format!("  - {}: {}", finding.subject(), finding.message),
+    }));
+    lines.extend(
+        (group.len() > ROWS).then(|| format!("  and {} more, which -o wide shows", group.len() - ROWS)),
+    );
+    match group.iter().find_map(|finding| finding.command.as_ref()) {
+        Some(command) => lines.extend([
+            format!("  {} -o wide has a command for each, like:", first.fix),
+            format!("    {command}"),
+        ]),
+        None => lines.push(format!("  {}", first.fix)),
+    }
+    paragraph(lines.into_iter())
+}
+
+fn paragraph(lines: impl Iterator<Item = String>) -> String {
+    lines.map(|line| printable(&line) + "\n").collect::<String>() + "\n"
 }

@@ -10,16 +10,16 @@ use super::finding::{Code, Finding, Severity};
 use super::settings::Settings;
 use super::snapshot::Snapshot;
 use super::workload::Workload;
+use crate::cli::nodes::Node;
 use crate::cli::text::quoted;
 use crate::duration;
 use crate::hold::{
-    self, Activity, Decision, Evidence, Kind, Policy, RECENT, Reason, Source, Standing, Traffic,
+    self, Activity, Decision, Evidence, Kind, Mode, Policy, RECENT, Reason, Source, Standing, Traffic,
 };
 use crate::routes::catalog::{Catalog, traffic_filter};
 use crate::routes::pod::Pod;
 use crate::routes::service::Service;
 use crate::routes::sidecar::{self, Coverage};
-use crate::status::NodeState;
 
 pub struct Forecast<'a> {
     pub workload: &'a Workload,
@@ -32,9 +32,23 @@ pub struct Forecast<'a> {
     pub hold: Result<Hold, Reason>,
     /// Whether every node that it runs on is protected.
     pub has_proxy: bool,
+    pub cover: Cover,
     /// That of its newest pod, if it should have a sidecar.
     pub coverage: Option<Coverage>,
     kubectl: &'a str,
+}
+
+/// Whether its pods are held today.
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub enum Cover {
+    Held,
+    /// By choice: the mode is `observe` or `off`.
+    NotHolding,
+    /// Its nodes cannot be read, or it has none yet.
+    Unknown,
+    /// There is no cluster, and nobody has said that there will be drainhold.
+    Assumed,
+    None,
 }
 
 #[derive(Serialize, Debug)]
@@ -72,7 +86,7 @@ impl<'a> Forecast<'a> {
         pod.former_labels =
             workload.labels.iter().filter(|l| **l != pod.labels).map(|l| (now, l.clone())).collect();
         let services = catalog.services_of(&pod, now);
-        if services.is_empty() || workload.pods == 0 {
+        if services.is_empty() || workload.newest.spec.is_none() {
             return None;
         }
 
@@ -85,6 +99,8 @@ impl<'a> Forecast<'a> {
             Some(namespaces) if !namespaces.contains(&pod.namespace) => Err(Reason::OptedOut),
             _ => catalog.held_for(&pod, now),
         };
+        let held_for = held_for
+            .and_then(|all| if pod.spec_grace.is_zero() { Err(Reason::ForceDeleted) } else { Ok(all) });
         let policy = catalog.policy(&pod);
         let balancers = balancers_of(catalog, &pod, held_for.as_ref().unwrap_or(&services), true, settings);
         let hold = held_for.map(|services| {
@@ -105,20 +121,30 @@ impl<'a> Forecast<'a> {
                 limit: limit.min(settings.max_hold),
             }
         });
-        let is_protected =
-            |node| snapshot.nodes.get(node).is_some_and(|node| node.state == NodeState::Protected);
-        let has_proxy = !workload.nodes.is_empty() && workload.nodes.iter().all(is_protected);
         let wants_sidecar = snapshot.namespaces.get(&pod.namespace).is_some_and(sidecar::is_wanted_in)
             || sidecar::sidecar(&workload.newest).is_some();
         let coverage = Some(Coverage::of(&workload.newest));
         let coverage = coverage.filter(|coverage| wants_sidecar && !matches!(coverage, Coverage::Skipped(_)));
-        Some(Self { workload, pod, settings, services, balancers, hold, has_proxy, coverage, kubectl })
+        // In a manifest, the webhook has yet to add it.
+        let coverage = coverage.map(|c| {
+            if c == Coverage::Missing && snapshot.assumed.is_some() { Coverage::Covered } else { c }
+        });
+        let by_proxy = cover(snapshot, workload);
+        let has_proxy = by_proxy == Cover::Held;
+        // Where a sidecar falls short, that has findings of its own.
+        let cover = if coverage.is_some() && by_proxy != Cover::NotHolding { Cover::Held } else { by_proxy };
+        Some(Self { workload, pod, settings, services, balancers, hold, has_proxy, cover, coverage, kubectl })
     }
 
     pub fn finding(&self, severity: Severity, code: Code, message: String) -> Finding {
         let id = &self.workload.id;
         let (namespace, workload) = (Some(id.namespace.clone()), Some(id.resource()));
-        Finding { namespace, workload, ..Finding::new(severity, code, message) }
+        Finding {
+            namespace,
+            workload,
+            source: self.workload.source.clone(),
+            ..Finding::new(severity, code, message)
+        }
     }
 
     /// A kubectl command in the workload's namespace.
@@ -136,6 +162,22 @@ impl<'a> Forecast<'a> {
     /// The same for an annotation of its pods. `Null` removes it.
     pub fn annotate(&self, key: &str, value: Value) -> Option<String> {
         self.patch(json!({"template": {"metadata": {"annotations": {key: value}}}}))
+    }
+}
+
+fn cover(snapshot: &Snapshot, workload: &Workload) -> Cover {
+    let (namespace, nodes) = (&workload.id.namespace, workload.nodes.iter());
+    let holding = nodes.clone().filter(|node| snapshot.mode(node, namespace) == Mode::Hold);
+    let has_proxy = |node: &String| snapshot.nodes.get(node).map(Node::has_proxy);
+    let is_chosen = snapshot.catalog.mode_in(namespace).is_some_and(|mode| mode != Mode::Hold);
+    match snapshot.assumed {
+        _ if is_chosen => Cover::NotHolding,
+        Some(true) => Cover::Held,
+        Some(false) => Cover::Assumed,
+        None if holding.clone().any(|node| has_proxy(node) == Some(false)) => Cover::None,
+        None if holding.count() < nodes.len() => Cover::NotHolding,
+        None if nodes.len() == 0 || nodes.map(has_proxy).any(|known| known.is_none()) => Cover::Unknown,
+        None => Cover::Held,
     }
 }
 

@@ -47,6 +47,18 @@ pub fn check(forecast: &Forecast) -> Vec<Finding> {
         .collect()
 }
 
+/// The sleep that a hook begins with, and whether that is all of it.
+pub fn leading_sleep(handler: &core::LifecycleHandler) -> Option<(Duration, bool)> {
+    if let Some(sleep) = &handler.sleep {
+        return Some((duration::seconds(sleep.seconds), true));
+    }
+    let mut words: Vec<_> = handler.exec.as_ref()?.command.as_ref()?.iter().map(String::as_str).collect();
+    let whole = only_sleeps(&words);
+    let last = words.last_mut()?;
+    *last = last.trim().split([';', '\n']).next()?.split("&&").next()?;
+    Some((sleep_of(&words)?, whole))
+}
+
 impl Hook<'_> {
     fn http(&self) -> Option<Finding> {
         let get = self.handler.http_get.as_ref().filter(|_| self.forecast.hold.is_ok())?;
@@ -73,7 +85,8 @@ impl Hook<'_> {
     }
 
     fn outlasts_grace(&self) -> Option<Finding> {
-        let (sleep, _) = self.sleep().filter(|(sleep, _)| *sleep >= self.grace && !sleep.is_zero())?;
+        let (sleep, _) =
+            leading_sleep(self.handler).filter(|(sleep, _)| *sleep >= self.grace && !sleep.is_zero())?;
         let message = format!(
             "Container {} sleeps {} in preStop and the grace period is {}, so it is killed 2s after its signal.",
             self.container.name,
@@ -89,7 +102,9 @@ impl Hook<'_> {
 
     /// The hook's sleep, if that is all of it and a hold can be as long.
     fn removable_sleep(&self) -> Option<Duration> {
-        let ((sleep, true), Ok(hold)) = (self.sleep()?, self.forecast.hold) else { return None };
+        let ((sleep, true), Ok(hold)) = (leading_sleep(self.handler)?, self.forecast.hold) else {
+            return None;
+        };
         // A sleep beyond the limit may be covering a balancer that the hold would not.
         (sleep <= hold.limit && hold.needed <= hold.limit).then_some(sleep)
     }
@@ -112,19 +127,6 @@ impl Hook<'_> {
             true => finding.fix(fix).command(self.replace(Value::Null, min_hold)),
             false => finding.fix("Keep it until every node that the workload runs on is protected."),
         })
-    }
-
-    /// The sleep that the hook begins with, and whether that is all of it.
-    fn sleep(&self) -> Option<(Duration, bool)> {
-        if let Some(sleep) = &self.handler.sleep {
-            return Some((duration::seconds(sleep.seconds), true));
-        }
-        let mut words: Vec<_> =
-            self.handler.exec.as_ref()?.command.as_ref()?.iter().map(String::as_str).collect();
-        let whole = only_sleeps(&words);
-        let last = words.last_mut()?;
-        *last = last.trim().split([';', '\n']).next()?.split("&&").next()?;
-        Some((sleep_of(&words)?, whole))
     }
 
     /// `None` for a container that a webhook adds.

@@ -32,7 +32,7 @@ fn any_or_empty<T>(list: &Option<Vec<T>>, matches: impl Fn(&T) -> bool) -> bool 
     list.as_ref().is_none_or(|list| list.is_empty() || list.iter().any(matches))
 }
 
-fn selects(selector: Option<&LabelSelector>, labels: &Labels) -> bool {
+pub fn selects(selector: Option<&LabelSelector>, labels: &Labels) -> bool {
     selector.is_none_or(|selector| {
         Selector::try_from(selector.clone()).is_ok_and(|selector| selector.matches(labels))
     })

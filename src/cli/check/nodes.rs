@@ -7,6 +7,7 @@ use kube::ResourceExt;
 use super::finding::{Code, Finding, Severity};
 use crate::cli::nodes::Node;
 use crate::cli::text::count;
+use crate::hold::Mode;
 use crate::status::NodeState;
 
 /// `in_use` has the nodes that run a pod which should be held.
@@ -14,7 +15,11 @@ pub fn check(nodes: &BTreeMap<String, Node>, in_use: &HashSet<&str>, kubectl: &s
     let installed = nodes.values().any(|node| node.pod.is_some());
     let mut by_state: BTreeMap<_, Vec<_>> = BTreeMap::new();
     for node in nodes.values() {
-        by_state.entry(node.state).or_default().push(node);
+        // While a node observes, it does not matter what is on its host.
+        let is_up = !matches!(node.state, NodeState::AgentAway | NodeState::Unknown | NodeState::Protected);
+        let observes =
+            is_up && node.mode.is_some_and(|mode| mode != Mode::Hold) && !in_use.contains(&*node.name);
+        by_state.entry(if observes { NodeState::NotHolding } else { node.state }).or_default().push(node);
     }
     let findings = by_state.into_iter().filter_map(|(state, nodes)| {
         let ours = nodes.iter().find_map(|node| node.pod.as_ref());
@@ -48,17 +53,28 @@ pub fn check(nodes: &BTreeMap<String, Node>, in_use: &HashSet<&str>, kubectl: &s
                 ("End the bypass or delete drainhold's pod there, then restart the kubelet.", None)
             }
             NodeState::AgentAway => ("See what the agent says.", on_ours("logs", " -c agent")),
-            NodeState::NotHolding => ("Set the chart's mode to hold.", None),
+            NodeState::NotHolding if nodes.iter().any(|node| node.only_observes()) => {
+                ("When you are ready, set the chart's installer.enabled, kubelet.configure and mode.", None)
+            }
+            NodeState::NotHolding => ("When you are ready, set the chart's mode to hold.", None),
             NodeState::Unknown => ("See whether the node is up.", on_ours("describe", "")),
         };
         let used = nodes.iter().filter(|node| in_use.contains(node.name.as_str())).count();
         // Not having installed yet, and having switched off, are choices.
         let chosen = state == NodeState::NotHolding || (state == NodeState::NotInstalled && !installed);
-        let severity = if used > 0 && !chosen { Severity::Risk } else { Severity::Warning };
+        let observes = state == NodeState::NotHolding && nodes.iter().all(|node| node.mode == Some(Mode::Observe));
+        let severity = match () {
+            () if observes => Severity::Note,
+            () if used > 0 && !chosen => Severity::Risk,
+            () => Severity::Warning,
+        };
         let code =
             if state == NodeState::Unsupported { Code::UnsupportedNode } else { Code::UnprotectedNode };
         let all = count(nodes.len(), "node");
-        let message = format!("Nothing is held on {all} ({state}), {used} of them with pods that should be.");
+        let message = match observes {
+            true => format!("The mode is observe on {all}. Stops are reported, and held only where a namespace's mode says so."),
+            false => format!("Nothing is held on {all} ({state}), {used} of them with pods that should be."),
+        };
         let nodes = nodes.iter().map(|node| node.name.clone()).collect();
         Some(Finding { nodes, ..Finding::new(severity, code, message).fix(fix).command(command) })
     });

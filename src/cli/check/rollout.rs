@@ -1,17 +1,35 @@
 //! Findings about having no pod to send to, which no hold can make up for.
 
+use k8s_openapi::api::policy::v1::PodDisruptionBudget;
 use serde_json::json;
 
 use super::finding::Severity::{Risk, Warning};
 use super::finding::{Code, Finding};
 use super::forecast::Forecast;
+use super::{drains, waivers};
 use crate::hold::Reason;
 
 /// `alone` is whether it has a Service that no other workload is behind, as one is beside a canary.
-pub fn check(forecast: &Forecast, alone: bool) -> impl Iterator<Item = Finding> {
-    let wanted = matches!(forecast.hold, Ok(_) | Err(Reason::NoService));
-    let findings = [alone.then(|| replicas(forecast)).flatten(), readiness_probe(forecast)];
+pub fn check(
+    forecast: &Forecast,
+    alone: bool,
+    budgets: Option<&[PodDisruptionBudget]>,
+) -> impl Iterator<Item = Finding> {
+    let wanted = matches!(forecast.hold, Ok(_) | Err(Reason::NoService | Reason::ForceDeleted));
+    let drain = budgets.filter(|_| alone).and_then(|budgets| drains::check(forecast, budgets));
+    let gap = alone.then(|| replicas(forecast)).flatten().map(|finding| unless_stateful(forecast, finding));
+    let findings = [gap, drain, readiness_probe(forecast)];
     findings.into_iter().flatten().filter(move |_| wanted)
+}
+
+/// A second pod beside a lone database would split its data.
+fn unless_stateful(forecast: &Forecast, finding: Finding) -> Finding {
+    if forecast.workload.pods > 1 || !forecast.workload.keeps_state() {
+        return finding;
+    }
+    let fix = "It seems to keep data, which a second pod would not share. Use its own replication, or accept the gap.";
+    let command = waivers::command(forecast, json!(finding.code).as_str().unwrap_or_default());
+    finding.fix(fix).command(command)
 }
 
 fn replicas(forecast: &Forecast) -> Option<Finding> {

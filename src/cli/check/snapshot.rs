@@ -8,16 +8,18 @@ use futures::future::{join_all, try_join_all};
 use k8s_openapi::NamespaceResourceScope;
 use k8s_openapi::api::core::v1 as core;
 use k8s_openapi::api::networking::v1::NetworkPolicy;
+use k8s_openapi::api::policy::v1::PodDisruptionBudget;
 use kube::api::{ApiResource, DynamicObject};
 use kube::{Api, Resource, ResourceExt};
 use serde::de::DeserializeOwned;
 
 use super::Flags;
 use super::settings::{self, Settings};
-use super::workload::{self, Controller, Id, Workload};
+use super::workload::{self, Controller, Id, WAIVER, Workload};
 use crate::cli::api::{Error, Server};
 use crate::cli::nodes::{self, Node};
 use crate::cluster::served;
+use crate::hold::Mode;
 use crate::routes::bindings::{self, Binding, Targets};
 use crate::routes::catalog::Catalog;
 use crate::routes::kinds::{self, Role};
@@ -29,6 +31,10 @@ pub struct Snapshot {
     pub workloads: BTreeMap<Id, Workload>,
     pub namespaces: HashMap<String, core::Namespace>,
     pub network_policies: Vec<NetworkPolicy>,
+    /// `None` if they cannot be read.
+    pub budgets: Option<Vec<PodDisruptionBudget>>,
+    /// With no cluster: whether every node is taken to be protected.
+    pub assumed: Option<bool>,
     pub nodes: BTreeMap<String, Node>,
     /// By node, for those that have a drainhold pod: pools differ.
     pub installed: HashMap<String, Settings>,
@@ -51,6 +57,8 @@ impl Snapshot {
             workloads: BTreeMap::new(),
             namespaces: HashMap::new(),
             network_policies: Vec::new(),
+            budgets: None,
+            assumed: None,
             installed: with_pod
                 .map(|node| (node.name.clone(), Settings::new(node.pod.as_ref(), flags)))
                 .collect(),
@@ -64,12 +72,13 @@ impl Snapshot {
     pub async fn take(server: &Server, namespace: Option<&str>, flags: &Flags) -> anyhow::Result<Self> {
         let scope = Scope(server, namespace);
         let mut workloads = BTreeMap::new();
-        let (pods, namespaces, services, slices, policies, controllers, nodes) = tokio::join!(
+        let (pods, namespaces, services, slices, policies, budgets, controllers, nodes) = tokio::join!(
             server.each("pods", scope.api(), None, |pod| workload::add(&mut workloads, pod)),
             scope.namespaces(),
             server.list("services", scope.api(), None),
             server.list("endpointslices", scope.api(), Some(Listed::LABELS)),
             server.list("networkpolicies", scope.api(), None),
+            server.list("poddisruptionbudgets", scope.api(), None),
             async {
                 <[_; 3]>::from(tokio::join!(
                     scope.controllers(Controller::of_deployment),
@@ -92,15 +101,29 @@ impl Snapshot {
             this.catalog.listed.set(slice, Instant::now());
         }
         this.network_policies = unless_forbidden(policies, &mut unread)?;
+        let has_budgets = budgets.is_ok();
+        this.budgets = Some(unless_forbidden(budgets, &mut unread)?).filter(|_| has_budgets);
         this.add_balancers(&scope, &mut unread).await?;
         this.add_controller(server, &mut unread).await?;
         for controllers in controllers {
-            for (id, controller) in unless_forbidden(controllers, &mut unread)? {
-                this.workloads.entry(id).and_modify(|workload| workload.controller = controller);
+            for (id, annotations, controller) in unless_forbidden(controllers, &mut unread)? {
+                this.workloads.entry(id).and_modify(|workload| {
+                    workload.controller = controller;
+                    workload.add_waivers(&annotations);
+                });
             }
         }
         this.selected = this.select(server).await?;
         Ok(Self { unread, ..this })
+    }
+
+    /// The mode of a namespace's pods on a node.
+    pub fn mode(&self, node: &str, namespace: &str) -> Mode {
+        self.nodes
+            .get(node)
+            .and_then(|node| node.mode)
+            .unwrap_or_default()
+            .with(self.catalog.mode_in(namespace))
     }
 
     pub fn add_namespace(&mut self, namespace: core::Namespace) {
@@ -210,12 +233,15 @@ impl Scope<'_> {
     async fn controllers<K>(
         &self,
         read: fn(K) -> Option<Controller>,
-    ) -> Result<Vec<(Id, Option<Controller>)>, Error>
+    ) -> Result<Vec<(Id, BTreeMap<String, String>, Option<Controller>)>, Error>
     where
         K: Resource<Scope = NamespaceResourceScope, DynamicType = ()> + Clone + DeserializeOwned + Debug,
     {
         let mut all = Vec::new();
-        let take = |object: K| all.push((Id::new(&K::kind(&()), &object), read(object)));
+        let take = |object: K| {
+            let waiver = object.annotations().get(WAIVER).map(|codes| (WAIVER.into(), codes.clone()));
+            all.push((Id::new(&K::kind(&()), &object), waiver.into_iter().collect(), read(object)));
+        };
         self.0.each(&K::plural(&()), self.api(), None, take).await?;
         Ok(all)
     }

@@ -1,4 +1,6 @@
+mod offline;
 mod restarts;
+mod today;
 
 use clap::ValueEnum;
 use serde_json::{Value, from_value, json};
@@ -23,6 +25,9 @@ struct Case {
     canary: bool,
     /// The specs of NetworkPolicies.
     policies: Vec<Value>,
+    /// The specs of PodDisruptionBudgets, and the nodes of its other pods.
+    budgets: Vec<Value>,
+    others: Vec<&'static str>,
 }
 
 fn check(change: impl FnOnce(&mut Case)) -> Check {
@@ -45,11 +50,17 @@ fn check(change: impl FnOnce(&mut Case)) -> Check {
         flags: settings::Flags::default(),
         canary: false,
         policies: Vec::new(),
+        budgets: Vec::new(),
+        others: Vec::new(),
     };
     change(&mut case);
 
-    let ours =
-        case.installed.map(|(reason, args)| pod(reason, |pod| pod["spec"]["containers"][0]["args"] = args));
+    let ours = case.installed.map(|(reason, args)| {
+        pod(reason, |pod| {
+            pod["spec"]["containers"][0]["args"] = args;
+            pod["status"]["conditions"][0]["message"] = json!("the mode is observe");
+        })
+    });
     let node = node("a", |node| node["status"]["nodeInfo"]["kubeletVersion"] = json!(case.kubelet));
     let mut snapshot = Snapshot::new(vec![Node::new(&node, ours)], &case.flags);
     snapshot.add_namespace(from_value(case.namespace).unwrap());
@@ -61,6 +72,12 @@ fn check(change: impl FnOnce(&mut Case)) -> Check {
     };
     snapshot.catalog.bindings.extend(case.binding.and_then(binding));
     workload::add(&mut snapshot.workloads, from_value(case.pod.clone()).unwrap());
+    let budget = |spec| from_value(json!({"metadata": {"namespace": "shop"}, "spec": spec})).unwrap();
+    snapshot.budgets = Some(case.budgets.into_iter().map(budget).collect());
+    for node in case.others {
+        case.pod["spec"]["nodeName"] = json!(node);
+        workload::add(&mut snapshot.workloads, from_value(case.pod.clone()).unwrap());
+    }
     if case.canary {
         case.pod["metadata"]["ownerReferences"][0]["name"] = json!("canary-5d4");
         workload::add(&mut snapshot.workloads, from_value(case.pod).unwrap());
@@ -284,15 +301,19 @@ fn a_limit_must_cover_the_balancers() {
 
 #[test]
 fn a_node_is_a_risk_if_it_should_be_protected_and_its_pods_need_it() {
-    assert_eq!(found(|case| case.installed = None), ["warning unprotected-node"]);
-    assert_eq!(found(|case| (case.installed, case.kubelet) = (None, "v1.29.0")), ["risk unsupported-node"]);
+    let today = "risk unprotected-workload";
+    assert_eq!(found(|case| case.installed = None), [today, "warning unprotected-node"]);
+    assert_eq!(
+        found(|case| (case.installed, case.kubelet) = (None, "v1.29.0")),
+        [today, "risk unsupported-node"]
+    );
     let bypassed = |case: &mut Case| case.installed = Some(("Bypassed", json!([])));
-    assert_eq!(found(bypassed), ["risk unprotected-node"]);
+    assert_eq!(found(bypassed), [today, "risk unprotected-node"]);
     let unused = found(|case| {
         bypassed(case);
         case.annotate("hold", "false");
     });
-    assert_eq!(unused, ["warning unprotected-node"]);
+    assert_eq!(unused, ["warning unprotected-workload", "warning unprotected-node"]);
 }
 
 #[test]

@@ -12,7 +12,12 @@ use crate::routes::owner::Owner;
 use crate::routes::pod::Labels;
 use crate::routes::sidecar::Coverage;
 
-#[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord)]
+/// On a workload or its pods: the codes of findings that are accepted.
+pub const WAIVER: &str = "drainhold/ignore";
+/// MySQL, PostgreSQL, Redis, Memcached, MongoDB, Cassandra, etcd, Kafka, RabbitMQ and SQL Server.
+const STORE_PORTS: [i32; 10] = [3306, 5432, 6379, 11211, 27017, 9042, 2379, 9092, 5672, 1433];
+
+#[derive(Clone, Debug, PartialEq, Eq, Hash, PartialOrd, Ord)]
 pub struct Id {
     pub namespace: String,
     pub name: String,
@@ -35,6 +40,11 @@ pub struct Workload {
     /// `None` for kinds whose rollouts are not understood.
     pub controller: Option<Controller>,
     pub history: History,
+    pub waivers: BTreeSet<String>,
+    /// Its template has volume claims, which only its pods show as volumes.
+    pub has_claims: bool,
+    /// `FILE:LINE`, if it comes from a manifest.
+    pub source: Option<String>,
 }
 
 /// What has befallen any of its pods that are still there.
@@ -68,12 +78,16 @@ pub fn add(workloads: &mut BTreeMap<Id, Workload>, pod: core::Pod) {
         gates: BTreeMap::new(),
         controller: None,
         history: History::default(),
+        waivers: BTreeSet::new(),
+        has_claims: false,
+        source: None,
     });
     pod.status.iter().for_each(|status| workload.history.add(status));
     if is_over {
         return;
     }
     workload.pods += 1;
+    workload.add_waivers(pod.annotations());
     workload.without_sidecar += usize::from(Coverage::of(&pod) == Coverage::Missing);
     workload.labels.insert(pod.labels().clone());
     if let Some(spec) = &pod.spec {
@@ -84,6 +98,22 @@ pub fn add(workloads: &mut BTreeMap<Id, Workload>, pod: core::Pod) {
     }
     if pod.metadata.creation_timestamp >= workload.newest.metadata.creation_timestamp {
         workload.newest = pod;
+    }
+}
+
+impl Workload {
+    pub fn add_waivers(&mut self, annotations: &BTreeMap<String, String>) {
+        let names = annotations.get(WAIVER).into_iter().flat_map(|text| text.split(','));
+        self.waivers.extend(names.flat_map(str::split_whitespace).map(String::from));
+    }
+
+    /// Whether it seems to keep data that a second pod would not share.
+    pub fn keeps_state(&self) -> bool {
+        let Some(spec) = &self.newest.spec else { return false };
+        let mut ports = spec.containers.iter().flat_map(|container| container.ports.iter().flatten());
+        self.has_claims
+            || spec.volumes.iter().flatten().any(|volume| volume.persistent_volume_claim.is_some())
+            || ports.any(|port| STORE_PORTS.contains(&port.container_port))
     }
 }
 
@@ -158,7 +188,7 @@ impl Controller {
     }
 }
 
-fn resolve(count: &IntOrString, replicas: i32, round: fn(f64) -> f64) -> i32 {
+pub fn resolve(count: &IntOrString, replicas: i32, round: fn(f64) -> f64) -> i32 {
     match count {
         IntOrString::Int(number) => *number,
         IntOrString::String(text) => {

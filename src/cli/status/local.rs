@@ -4,10 +4,10 @@ use std::path::Path;
 
 use anyhow::{Context, anyhow, ensure};
 
-use super::{ASK_ONE, NodeStatus};
+use super::NodeStatus;
 use crate::api::StatusRequest;
 use crate::api::agent_client::AgentClient;
-use crate::cli::nodes::Node;
+use crate::cli::nodes::{ASK_ONE, Node};
 use crate::status::{AgentStatus, NodeState};
 use crate::{host, socket};
 
@@ -35,7 +35,7 @@ pub async fn look(agent: &Path) -> anyhow::Result<NodeStatus> {
         Ok(status) => status.node.clone(),
         Err(_) => std::fs::read_to_string("/proc/sys/kernel/hostname").unwrap_or_default().trim().into(),
     };
-    let node = Node { name, state, detail: detail.into(), kubelet_version: None, pod: None };
+    let node = Node { name, state, detail: detail.into(), kubelet_version: None, mode: None, pod: None };
     Ok(NodeStatus::new(node, (state != NodeState::NotInstalled).then_some(answer)))
 }
 

@@ -9,7 +9,7 @@ use serde::Serialize;
 use crate::cli::api::{Error, Server};
 use crate::cli::text::{count, table};
 use crate::hold::Policy;
-use crate::routes::sidecar::{Coverage, LABEL};
+use crate::routes::sidecar::{Coverage, is_wanted_in};
 
 #[derive(Serialize, Debug)]
 pub struct SidecarPod {
@@ -19,22 +19,17 @@ pub struct SidecarPod {
     detail: String,
 }
 
-/// Someone who may not list namespaces or their pods is shown none.
-pub async fn list(server: &Server) -> Result<Vec<SidecarPod>, Error> {
-    let (mut all, client, label) = (Vec::new(), || server.client.clone(), format!("{LABEL}=enabled"));
-    let read = async {
-        for namespace in
-            server.list("namespaces", Api::<core::Namespace>::all(client()), Some(&label)).await?
-        {
-            if Policy::read("namespace", namespace.annotations()).hold == Some(false) {
-                continue;
-            }
-            let api = Api::namespaced(client(), &namespace.name_any());
-            server.each("pods", api, None, |pod| all.extend(SidecarPod::new(&pod))).await?;
+/// Someone who may not list their pods is shown none.
+pub async fn list(server: &Server, namespaces: &[core::Namespace]) -> Result<Vec<SidecarPod>, Error> {
+    let mut all = Vec::new();
+    for namespace in namespaces.iter().filter(|namespace| is_wanted_in(namespace)) {
+        if Policy::read("namespace", namespace.annotations()).hold == Some(false) {
+            continue;
         }
-        Ok(())
-    };
-    read.await.or_else(|error: Error| if error.code == Some(403) { Ok(()) } else { Err(error) })?;
+        let api = Api::namespaced(server.client.clone(), &namespace.name_any());
+        let read = server.each("pods", api, None, |pod| all.extend(SidecarPod::new(&pod))).await;
+        read.or_else(|error| if error.code == Some(403) { Ok(()) } else { Err(error) })?;
+    }
     Ok(all)
 }
 

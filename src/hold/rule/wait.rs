@@ -3,9 +3,10 @@
 use std::fmt;
 use std::time::{Duration, Instant};
 
-use crate::duration::show;
+use crate::duration::{millis, show};
 use crate::hold::activity::Source;
 use crate::hold::evidence::{Balancer, Evidence, Standing};
+use crate::hold::story::Step;
 
 /// A release that comes this much after its last known wait was kept by something else.
 const UNEXPLAINED: Duration = Duration::from_millis(500);
@@ -47,8 +48,35 @@ impl<'a> Wait<'a> {
         Self { until: Some(until), what }
     }
 
-    pub fn is_over(&self, now: Instant) -> bool {
-        self.until.is_some_and(|until| until <= now)
+    /// `end` is that of the hold.
+    pub fn is_over(&self, now: Instant, end: Instant, evidence: &Evidence) -> bool {
+        let known_until = match evidence.activity() {
+            // A min-hold that is itself the limit has not timed out.
+            Some(activity) if now < end || !matches!(self.what, For::MinHold) => activity.sampled,
+            _ => now,
+        };
+        self.until.is_some_and(|until| until <= known_until)
+    }
+
+    pub fn step(&self, is_over: bool, evidence: &Evidence) -> Option<Step> {
+        let Some(until) = self.until.filter(|_| is_over) else {
+            return Some(Step { until_ms: None, text: format!("waiting for {}", self.what) });
+        };
+        let until_ms = Some(millis(until.saturating_duration_since(evidence.deleted)));
+        Some(Step { until_ms, text: tell(self.what, until, evidence)? })
+    }
+}
+
+impl<'a> For<'a> {
+    pub fn source(self) -> Option<&'a Source> {
+        match self {
+            Self::Silence(source, _) | Self::Linger(source, _) | Self::Clockwork(source) => Some(source),
+            _ => None,
+        }
+    }
+
+    pub fn is_silence(self) -> bool {
+        self.source().is_some() || matches!(self, Self::Quiet)
     }
 }
 

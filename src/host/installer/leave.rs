@@ -81,11 +81,12 @@ where
     store
 }
 
-/// Any of drainhold's DaemonSets will do, since a node can move from one pool to another.
+/// Any of drainhold's DaemonSets that has an installer will do, since a node can move from one pool to another.
 fn is_wanted(daemon_sets: &[impl Borrow<DaemonSet>], node: &Node) -> bool {
     let living =
         daemon_sets.iter().map(Borrow::borrow).filter(|set| set.metadata.deletion_timestamp.is_none());
-    living.filter_map(|set| set.spec.as_ref()?.template.spec.as_ref()).any(|pod| selects(pod, node))
+    let mut pods = living.filter_map(|set| set.spec.as_ref()?.template.spec.as_ref());
+    pods.any(|pod| selects(pod, node) && pod.containers.iter().any(|container| container.name == "installer"))
 }
 
 fn selects(pod: &PodSpec, node: &Node) -> bool {
@@ -125,7 +126,8 @@ mod tests {
     fn daemon_set(metadata: Value, selector: Value, rule: Value) -> DaemonSet {
         let required = json!({"nodeSelectorTerms": [{"matchExpressions": [rule]}]});
         let affinity = json!({"nodeAffinity": {"requiredDuringSchedulingIgnoredDuringExecution": required}});
-        let pod = json!({"containers": [], "nodeSelector": selector, "affinity": affinity});
+        let pod =
+            json!({"containers": [{"name": "installer"}], "nodeSelector": selector, "affinity": affinity});
         from_value(json!({"metadata": metadata, "spec": {"selector": {}, "template": {"spec": pod}}}))
             .unwrap()
     }

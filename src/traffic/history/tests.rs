@@ -6,7 +6,7 @@ fn seconds(count: f64) -> Duration {
 
 fn request(host: u32, at: Instant) -> Sighting {
     let from = Some(std::net::Ipv4Addr::from(host).into());
-    Sighting { from, last_request: at, last_data: at, is_new: true, is_open: false }
+    Sighting { from, port: 80, last_request: at, last_data: at, is_new: true, is_open: false }
 }
 
 /// One source that sends at these times, looked at every second until `end`.

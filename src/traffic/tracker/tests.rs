@@ -1,4 +1,5 @@
 use super::*;
+use crate::hold::Served;
 use crate::traffic::Info;
 
 const NODE: &str = "10.0.0.1";
@@ -183,4 +184,28 @@ fn a_request_awaits_its_reply_if_the_peer_spoke_last() {
         };
         assert_eq!(info.awaits_reply(), expected, "{info:?}");
     }
+}
+
+#[test]
+fn what_is_served_after_the_stop_began_counts_once_however_it_is_seen() {
+    let used = |cookie, exchanges| {
+        let info = Info { data_segments_in: exchanges, data_segments_out: exchanges * 3, ..Info::default() };
+        Socket { info, ..answered(cookie, BALANCER, 80) }
+    };
+    let (start, listener) = (Instant::now(), Socket { listening: true, ..answered(0, "0.0.0.0", 80) });
+    let mut tracker = tracker(start, &[listener, used(1, 500)]);
+    tracker.closed(start, start, &[used(2, 1)], false);
+    tracker.stop();
+    let at = |seconds: u64| start + ms(1000 * seconds);
+    tracker.sample(at(1), at(1), &[listener, used(1, 1000)]);
+    // One closes between a dump and its reading, one is a probe, and one's close is told late.
+    tracker.closed(at(2), at(2), &[used(3, 2), answered(4, NODE, 80)], false);
+    tracker.sample(at(2), at(2), &[listener, used(1, 1010), used(3, 1)]);
+    tracker.resets(at(2), 40);
+    tracker.sample(at(3), at(3), &[]);
+    tracker.resets(at(3), 47);
+    tracker.closed(at(3), at(3), &[used(1, 1012)], false);
+    let expected =
+        Served { connections: 1, exchanges: 14, closed: Some(at(2)), resets: 7, resetting: ms(1000) };
+    assert_eq!(tracker.activity().served, expected);
 }

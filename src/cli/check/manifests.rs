@@ -1,0 +1,131 @@
+//! Reads the objects of rendered manifests, as `kubectl apply -f` would take them.
+
+use std::fs::File;
+use std::io::Read;
+use std::path::{Path, PathBuf};
+
+use anyhow::{Context, anyhow, bail, ensure};
+use serde::de::DeserializeOwned;
+use serde_json::Value;
+use serde_saphyr::{DuplicateKeyPolicy, Spanned};
+use walkdir::WalkDir;
+
+/// Of all files together.
+const MAX_BYTES: usize = 32 << 20;
+
+pub struct Manifest {
+    /// `FILE:LINE`, where its document begins.
+    pub source: String,
+    pub group: String,
+    pub kind: String,
+    pub object: Value,
+}
+
+impl Manifest {
+    pub fn parse<T: DeserializeOwned>(&self) -> anyhow::Result<T> {
+        let name = self.object["metadata"]["name"].as_str().unwrap_or_default();
+        serde_path_to_error::deserialize(&self.object)
+            .map_err(|error| anyhow!("{}: {} {name}: {error}", self.source, self.kind))
+    }
+}
+
+pub fn read(paths: &[PathBuf]) -> anyhow::Result<Vec<Manifest>> {
+    let (mut texts, mut left) = (Vec::new(), MAX_BYTES);
+    for file in paths.iter().map(|path| files(path)).collect::<anyhow::Result<Vec<_>>>()?.concat() {
+        let (name, input): (_, std::io::Result<Box<dyn Read>>) = match file == Path::new("-") {
+            true => ("standard input".into(), Ok(Box::new(std::io::stdin()))),
+            false => (file.display().to_string(), File::open(&file).map(|file| Box::new(file) as _)),
+        };
+        let mut bytes = Vec::new();
+        let read = input.and_then(|input| input.take(left as u64 + 1).read_to_end(&mut bytes));
+        let size = read.with_context(|| format!("cannot read {name}"))?;
+        let too_large =
+            || format!("{name}: the manifests are larger than the limit, {} MiB", MAX_BYTES >> 20);
+        left = left.checked_sub(size).with_context(too_large)?;
+        texts.push((name, bytes));
+    }
+    let mut all = Vec::new();
+    for (name, bytes) in texts {
+        all.extend(parse(&name, &bytes)?);
+    }
+    // A `helm template` that has failed must not pass for a sound chart.
+    ensure!(!all.is_empty(), "the manifests have no object");
+    Ok(all)
+}
+
+fn files(path: &Path) -> anyhow::Result<Vec<PathBuf>> {
+    if !path.is_dir() {
+        return Ok(vec![path.into()]);
+    }
+    let entries = WalkDir::new(path).follow_links(true).sort_by_file_name().into_iter();
+    let entries = entries
+        .filter_entry(|entry| entry.depth() == 0 || !entry.file_name().to_string_lossy().starts_with('.'));
+    let mut files = entries.map(|entry| Ok(entry?.into_path())).collect::<anyhow::Result<Vec<_>>>()?;
+    let has = |file: &Path, ending| file.extension().is_some_and(|other| other.eq_ignore_ascii_case(ending));
+    files
+        .retain(|file| file.is_file() && ["yaml", "yml", "json"].into_iter().any(|ending| has(file, ending)));
+    Ok(files)
+}
+
+pub fn parse(name: &str, mut bytes: &[u8]) -> anyhow::Result<Vec<Manifest>> {
+    // Charts repeat labels, and write file modes in octal. The size is what limits the rest.
+    let options = serde_saphyr::options! {
+        with_snippet: false,
+        duplicate_keys: DuplicateKeyPolicy::LastWins,
+        legacy_octal_numbers: true,
+        budget: serde_saphyr::budget! {
+            max_documents: MAX_BYTES,
+            max_nodes: MAX_BYTES,
+            max_events: MAX_BYTES,
+            max_depth: 128,
+            enforce_alias_anchor_ratio: false,
+        },
+    };
+    let mut all = Vec::new();
+    for document in serde_saphyr::read_with_options::<_, Spanned<Value>>(&mut bytes, options) {
+        let mut document = document.map_err(|error| match error.location() {
+            Some(location) => anyhow!("{name}:{}: {error}", location.line()),
+            None => anyhow!("{name}: {error}"),
+        })?;
+        drop_nulls(&mut document.value);
+        add(&mut all, &format!("{name}:{}", document.referenced.line()), document.value)?;
+    }
+    Ok(all)
+}
+
+fn add(all: &mut Vec<Manifest>, source: &str, mut object: Value) -> anyhow::Result<()> {
+    let (Some(version), Some(kind)) = (object["apiVersion"].as_str(), object["kind"].as_str()) else {
+        bail!("{source}: this document has no apiVersion or no kind");
+    };
+    let (version, kind) = (version.to_owned(), kind.to_owned());
+    match (kind.strip_suffix("List"), object.get_mut("items").and_then(Value::as_array_mut)) {
+        (Some(of), Some(items)) => items.drain(..).try_for_each(|mut item| {
+            // The API server leaves these out of the items of a list of one kind.
+            if let Some(fields) = item.as_object_mut().filter(|_| !of.is_empty()) {
+                fields.entry("apiVersion").or_insert(version.as_str().into());
+                fields.entry("kind").or_insert(of.into());
+            }
+            add(all, source, item)
+        }),
+        _ => {
+            let group = version.split_once('/').map_or("", |(group, _)| group).into();
+            all.push(Manifest { source: source.into(), group, kind, object });
+            Ok(())
+        }
+    }
+}
+
+/// The API server takes a key with no value for a key that is absent.
+fn drop_nulls(value: &mut Value) {
+    match value {
+        Value::Object(fields) => {
+            fields.retain(|_, field| !field.is_null());
+            fields.values_mut().for_each(drop_nulls);
+        }
+        Value::Array(items) => {
+            items.retain(|item| !item.is_null());
+            items.iter_mut().for_each(drop_nulls);
+        }
+        _ => {}
+    }
+}

@@ -1,0 +1,58 @@
+//! The namespaces that have a mode of their own, and what a tenant can see of one namespace.
+
+use std::collections::HashSet;
+
+use k8s_openapi::api::core::v1 as core;
+use kube::{Api, ResourceExt};
+use serde::Serialize;
+
+use crate::cli::api::{Error, Server};
+use crate::cli::told::{self, clock_ms};
+use crate::hold::{Mode, Policy};
+use crate::status::Hold;
+
+#[derive(Serialize, Debug)]
+pub struct OwnMode {
+    pub name: String,
+    pub mode: Mode,
+}
+
+/// All, or one. Someone who may not read them is shown none.
+pub async fn list(server: &Server, only: Option<&str>) -> Result<Vec<core::Namespace>, Error> {
+    let api = Api::all(server.client.clone());
+    let all = match only {
+        Some(name) => server.ask("the namespace", api.get(name)).await.map(|namespace| vec![namespace]),
+        None => server.list("namespaces", api, None).await,
+    };
+    all.or_else(|error| if error.code == Some(403) { Ok(Vec::new()) } else { Err(error) })
+}
+
+pub fn own_mode(namespace: &core::Namespace) -> Option<OwnMode> {
+    Some(OwnMode {
+        name: namespace.name_any(),
+        mode: Policy::read("namespace", namespace.annotations()).mode?,
+    })
+}
+
+/// The holds that Events tell the beginning of and not the end, each with its node.
+pub async fn holds(
+    server: &Server,
+    namespace: &str,
+    pods: &[core::Pod],
+) -> Result<Vec<(String, Hold)>, Error> {
+    let events = told::list(server, namespace, None).await?;
+    let over: HashSet<_> = events.iter().filter(|told| told.is_end()).map(|told| &told.uid).collect();
+    let holds = pods.iter().filter_map(|pod| {
+        let uid = pod.metadata.uid.as_ref().filter(|uid| !over.contains(uid))?;
+        let told =
+            events.iter().rfind(|told| told.uid == *uid && told.is_beginning() && told.is_of_hold())?;
+        let hold = Hold {
+            namespace: namespace.into(),
+            pod: pod.name_any(),
+            held_seconds: clock_ms().saturating_sub(told.at_ms) as f64 / 1000.0,
+            waiting_for: told.message.trim_start_matches("Holding the stop for ").into(),
+        };
+        Some((pod.spec.as_ref()?.node_name.clone()?, hold))
+    });
+    Ok(holds.collect())
+}

@@ -1,0 +1,55 @@
+//! The test's app. It says who it is, and exits the moment that it is signalled.
+
+use std::convert::Infallible;
+use std::net::{IpAddr, Ipv6Addr};
+use std::time::Duration;
+
+use hyper::server::conn::http1;
+use hyper::service::service_fn;
+use hyper_util::rt::TokioIo;
+use serde::{Deserialize, Serialize};
+use tokio::signal::unix::{SignalKind, signal};
+
+use crate::cli::told::clock_ms;
+use crate::serve;
+
+pub const PORT: u16 = 8080;
+/// No Service sends here, so calls to it do not keep the pod held.
+pub const DIRECT_PORT: u16 = 8081;
+const MAX_CONNECTIONS: usize = 512;
+
+#[derive(clap::Args, Debug)]
+pub struct Flags {
+    #[arg(long, env = "DRAINHOLD_POD_NAME")]
+    pod_name: String,
+
+    #[arg(long, env = "DRAINHOLD_POD_ADDRESS")]
+    pod_address: IpAddr,
+}
+
+#[derive(Serialize, Deserialize, Clone, Debug)]
+pub struct Answer {
+    pub pod: String,
+    pub address: IpAddr,
+    /// The clock of the pod's node, which the story of its hold goes by too.
+    pub clock_ms: u64,
+}
+
+pub async fn run(flags: Flags) -> anyhow::Result<()> {
+    let mut terminate = signal(SignalKind::terminate())?;
+    for port in [DIRECT_PORT, PORT] {
+        let (listener, pod) = (serve::listen((Ipv6Addr::UNSPECIFIED, port).into())?, flags.pod_name.clone());
+        tokio::spawn(serve::accept(listener, MAX_CONNECTIONS, Duration::MAX, move |stream| {
+            let pod = pod.clone();
+            let service = service_fn(move |_| {
+                let answer = Answer { pod: pod.clone(), address: flags.pod_address, clock_ms: clock_ms() };
+                std::future::ready(Ok::<_, Infallible>(hyper::Response::new(
+                    serde_json::json!(answer).to_string(),
+                )))
+            });
+            http1::Builder::new().serve_connection(TokioIo::new(stream), service)
+        }));
+    }
+    terminate.recv().await;
+    Ok(())
+}

@@ -1,0 +1,72 @@
+//! What the Events of a namespace tell of its pods' stops. The role `view` there is enough to read them.
+
+use k8s_openapi::api::core::v1 as core;
+use kube::api::ListParams;
+use kube::{Api, ResourceExt};
+
+use super::api::{Error, Server};
+use crate::events::STORY;
+use crate::hold::Story;
+
+#[derive(Clone, Debug, Default)]
+pub struct Told {
+    pub pod: String,
+    pub uid: String,
+    pub node: Option<String>,
+    /// drainhold wrote it.
+    pub is_ours: bool,
+    pub is_warning: bool,
+    pub reason: String,
+    pub message: String,
+    /// Since 1970, to the second.
+    pub at_ms: u64,
+    pub story: Option<Story>,
+}
+
+/// drainhold's Events, or all of one pod's. The oldest come first.
+pub async fn list(server: &Server, namespace: &str, pod: Option<&str>) -> Result<Vec<Told>, Error> {
+    let only = pod.map_or_else(|| "source=drainhold".into(), |name| format!("involvedObject.name={name}"));
+    let params = ListParams::default().fields(&format!("involvedObject.kind=Pod,{only}"));
+    let api = Api::<core::Event>::namespaced(server.client.clone(), namespace);
+    let mut all = Vec::from_iter(server.ask("Events", api.list(&params)).await?.into_iter().map(Told::new));
+    all.sort_by_key(|told| told.at_ms);
+    Ok(all)
+}
+
+impl Told {
+    fn new(event: core::Event) -> Self {
+        let story = event.annotations().get(STORY).and_then(|text| serde_json::from_str(text).ok());
+        let at = event.last_timestamp.or(event.metadata.creation_timestamp);
+        let source = event.source.unwrap_or_default();
+        Self {
+            pod: event.involved_object.name.unwrap_or_default(),
+            uid: event.involved_object.uid.unwrap_or_default(),
+            is_ours: source.component.as_deref() == Some("drainhold"),
+            node: source.host,
+            is_warning: event.type_.as_deref() == Some("Warning"),
+            reason: event.reason.unwrap_or_default(),
+            message: event.message.unwrap_or_default(),
+            at_ms: at.map_or(0, |at| at.0.as_millisecond().max(0).unsigned_abs()),
+            story,
+        }
+    }
+
+    pub fn is_beginning(&self) -> bool {
+        self.is_ours && self.reason == "Holding"
+    }
+
+    pub fn is_end(&self) -> bool {
+        self.is_ours
+            && matches!(&*self.reason, "Released" | "HoldTimedOut" | "SignalledEarly" | "Unprotected")
+    }
+
+    /// Whether it is of a hold that took place.
+    pub fn is_of_hold(&self) -> bool {
+        self.message.starts_with("Held ") || self.message.starts_with("Holding ")
+    }
+}
+
+/// This machine's time, in milliseconds since 1970.
+pub fn clock_ms() -> u64 {
+    crate::duration::millis(std::time::UNIX_EPOCH.elapsed().unwrap_or_default())
+}

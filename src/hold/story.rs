@@ -1,0 +1,127 @@
+//! One stop as it is told: in its Event, the log, the metrics, and the timelines of `explain` and `test`.
+
+use std::fmt;
+use std::net::IpAddr;
+use std::time::{Duration, Instant};
+
+use serde::{Deserialize, Serialize};
+
+use super::activity::{Activity, Source};
+use crate::duration::{millis, show_ms};
+
+/// Events carry it as JSON, so fields are only ever added. Times count from the deletion.
+#[derive(Serialize, Deserialize, Clone, Debug, Default, PartialEq, Eq)]
+#[serde(default)]
+pub struct Story {
+    /// Since 1970, on the node's clock.
+    pub deleted_at_ms: u64,
+    /// When it was told.
+    pub after_ms: u64,
+    pub limit_ms: u64,
+    /// In the order in which they end.
+    pub waits: Vec<Step>,
+    /// `None` if the pod's sockets could not be seen.
+    pub traffic: Option<Account>,
+}
+
+#[derive(Serialize, Deserialize, Clone, Debug, PartialEq, Eq)]
+pub struct Step {
+    /// `None` if it was not over.
+    pub until_ms: Option<u64>,
+    pub text: String,
+}
+
+/// A pod's traffic after its deletion.
+#[derive(Serialize, Deserialize, Clone, Debug, Default, PartialEq, Eq)]
+#[serde(default)]
+pub struct Account {
+    pub connections: u64,
+    /// An estimate.
+    pub exchanges: u64,
+    pub last_request_ms: Option<u64>,
+    /// Whose traffic was waited for longest, if nothing else was waited for longer.
+    pub kept_by: Option<Caller>,
+    /// Who was still sending when the pod stopped listening.
+    pub cut_off: Option<Caller>,
+    /// A lower bound on the connections that came after that.
+    pub refused: u64,
+}
+
+#[derive(Serialize, Deserialize, Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Caller {
+    pub address: IpAddr,
+    /// The pod's.
+    pub port: u16,
+}
+
+impl Story {
+    /// Whether the pod stopped listening while requests still came.
+    pub fn was_early(&self) -> bool {
+        self.traffic.as_ref().is_some_and(|traffic| traffic.cut_off.is_some() || traffic.refused > 0)
+    }
+}
+
+impl Account {
+    /// `readiness` has the period of each readiness probe: those go on while a pod stops, and are refused too.
+    pub(super) fn new(
+        activity: &Activity,
+        deleted: Instant,
+        quiet: Duration,
+        readiness: &[Duration],
+    ) -> Self {
+        let (served, sources) = (&activity.served, activity.sources.iter());
+        let last = sources.clone().filter_map(|source| source.last_request.checked_duration_since(deleted));
+        let was_sending = |source: &&Source| {
+            let usual = source.longest_silence.max(quiet);
+            !source.clockwork && served.closed.is_some_and(|closed| closed <= source.last_data + usual)
+        };
+        let probes = readiness.iter().map(|period| millis(served.resetting) / millis(*period).max(1) + 1);
+        Self {
+            connections: served.connections,
+            exchanges: served.exchanges,
+            last_request_ms: last.max().map(millis),
+            kept_by: None,
+            cut_off: sources.filter(was_sending).max_by_key(|source| source.last_data).and_then(Caller::of),
+            refused: served.resets.saturating_sub(probes.sum()),
+        }
+    }
+
+    /// What follows "served".
+    pub fn served(&self) -> String {
+        let Self { connections, exchanges, .. } = self;
+        let served = match (self.last_request_ms, connections.max(exchanges)) {
+            (None, 0) => "nothing".into(),
+            (last, _) => {
+                let last = last.map(|ms| format!(", the last after {}", show_ms(ms))).unwrap_or_default();
+                let [connections, exchanges] = [(connections, "new connection"), (exchanges, "exchange")]
+                    .map(|(number, noun)| format!("{number} {noun}{}", if *number == 1 { "" } else { "s" }));
+                format!("{connections} and an estimated {exchanges}{last}")
+            }
+        };
+        self.kept_by.iter().fold(served, |served, caller| format!("{served} (kept by {caller})"))
+    }
+
+    /// What became of the traffic of a pod that was signalled too early.
+    pub fn lost(&self) -> String {
+        let from = self.cut_off.map(|caller| format!(" from {caller}")).unwrap_or_default();
+        let refused = match self.refused {
+            0 => String::new(),
+            number => {
+                format!(", and refused at least {number} connections before its network was taken down")
+            }
+        };
+        format!("it was signalled while it still had traffic{from}{refused}")
+    }
+}
+
+impl Caller {
+    pub(super) fn of(source: &Source) -> Option<Self> {
+        Some(Self { address: source.address?, port: source.port })
+    }
+}
+
+impl fmt::Display for Caller {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(f, "{} on port {}", self.address, self.port)
+    }
+}

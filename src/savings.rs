@@ -1,0 +1,163 @@
+//! Totals of what holds have saved, and of what was lost without one, by namespace or workload.
+
+use std::collections::HashMap;
+use std::time::{Duration, Instant};
+
+use parking_lot::Mutex;
+use prometheus_client::metrics::counter::Counter;
+use prometheus_client::metrics::family::Family;
+use prometheus_client::registry::Registry;
+
+use crate::api;
+use crate::hold::Story;
+use crate::routes::pod::Pod;
+use crate::serve::register;
+
+const MAX_NAMESPACES: usize = 1000;
+/// How long a series outlasts its last pod.
+const REMEMBER: Duration = Duration::from_secs(3600);
+/// Stands for those past a cap. No namespace or workload has such a name.
+const OTHER: &str = "(other)";
+
+type Key = [(&'static str, String); 2];
+
+#[derive(clap::Args, Debug, Default)]
+#[group(id = "savings")]
+pub struct Flags {
+    /// How many workloads get metrics of their own. With 0, totals are by namespace
+    #[arg(long, env = "DRAINHOLD_WORKLOAD_SERIES", default_value = "0", value_name = "NUMBER")]
+    workload_series: usize,
+}
+
+pub struct Savings {
+    most_workloads: usize,
+    /// When each was last needed.
+    series: Mutex<HashMap<Key, Instant>>,
+    holds: Family<Key, Counter>,
+    seconds: Family<Key, Counter<f64>>,
+    connections: Family<Key, Counter>,
+    exchanges: Family<Key, Counter>,
+    early: Family<Key, Counter>,
+    refused: Family<Key, Counter>,
+}
+
+impl Savings {
+    pub fn new(r: &mut Registry, flags: &Flags) -> Self {
+        let mut counter = |name, help| register(r, name, help, Family::default());
+        Self {
+            most_workloads: flags.workload_series,
+            series: Mutex::default(),
+            holds: counter("workload_holds", "Stops that were held"),
+            connections: counter("served_connections", "Connections that held pods took after deletion"),
+            exchanges: counter("served_exchanges", "An estimate of the requests that they answered"),
+            early: counter("signalled_early", "Pods that were not held, and stopped under traffic"),
+            refused: counter("refused_connections", "A lower bound on the connections that they refused"),
+            seconds: register(r, "workload_hold_seconds", "The time that stops were held", Family::default()),
+        }
+    }
+
+    /// Has the pod's series exist. Prometheus sees no increase in one that begins above 0.
+    pub fn expect(&self, pod: &Pod, now: Instant) -> Key {
+        let mut series = self.series.lock();
+        let key = |namespace: &str, workload: &str| -> Key {
+            [("namespace", namespace.into()), ("workload", workload.into())]
+        };
+        let owner = pod.owner.as_ref().map(|owner| format!("{}/{}", owner.kind.to_lowercase(), owner.name));
+        let own = owner.filter(|_| self.most_workloads > 0).map(|owner| key(&pod.namespace, &owner));
+        let workloads = || series.keys().filter(|[_, (_, workload)]| workload.contains('/')).count();
+        let own = own.filter(|key| series.contains_key(key) || workloads() < self.most_workloads);
+        let rest = if self.most_workloads > 0 { OTHER } else { "" };
+        let shared = Some(key(&pod.namespace, rest))
+            .filter(|key| series.contains_key(key) || series.len() - workloads() < MAX_NAMESPACES);
+        let key = own.or(shared).unwrap_or_else(|| key(OTHER, rest));
+        if series.insert(key.clone(), now).is_none() {
+            self.counters().into_iter().for_each(|family| drop(family.get_or_create(&key)));
+            drop(self.seconds.get_or_create(&key));
+        }
+        key
+    }
+
+    pub fn forget_unused(&self, now: Instant) {
+        for (key, _) in self.series.lock().extract_if(|_, needed| now > *needed + REMEMBER) {
+            for family in self.counters() {
+                family.remove(&key);
+            }
+            self.seconds.remove(&key);
+        }
+    }
+
+    /// Counts a stop if it was held, and logs what it served.
+    pub fn stopped(&self, pod: &Pod, outcome: &api::Outcome, story: &Story) {
+        if !outcome.held {
+            return;
+        }
+        let key = self.expect(pod, Instant::now());
+        self.holds.get_or_create(&key).inc();
+        self.seconds.get_or_create(&key).inc_by(outcome.held_ms as f64 / 1000.0);
+        let Some(traffic) = &story.traffic else { return };
+        self.connections.get_or_create(&key).inc_by(traffic.connections);
+        self.exchanges.get_or_create(&key).inc_by(traffic.exchanges);
+        tracing::info!(
+            namespace = pod.namespace,
+            pod = pod.name,
+            connections = traffic.connections,
+            estimated_exchanges = traffic.exchanges,
+            last_request_seconds = traffic.last_request_ms.map(|ms| ms as f64 / 1000.0),
+            kept_by = traffic.kept_by.map(|caller| caller.address.to_string()),
+            kept_on_port = traffic.kept_by.map(|caller| caller.port),
+            "served"
+        );
+    }
+
+    /// Counts a stop that was only watched.
+    pub fn watched(&self, pod: &Pod, story: &Story) {
+        let key = self.expect(pod, Instant::now());
+        self.early.get_or_create(&key).inc_by(story.was_early().into());
+        self.refused.get_or_create(&key).inc_by(story.traffic.as_ref().map_or(0, |traffic| traffic.refused));
+    }
+
+    fn counters(&self) -> [&Family<Key, Counter>; 5] {
+        [&self.holds, &self.connections, &self.exchanges, &self.early, &self.refused]
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use prometheus_client::encoding::prometheus_text;
+
+    use super::*;
+    use crate::routes::owner::Owner;
+
+    /// The labels and values of one metric, after a hold in each of these workloads and some idle time.
+    fn holds(workload_series: usize, workloads: &[(&str, &str)], idle: Duration) -> Vec<String> {
+        let (mut registry, mut page) = (Registry::default(), String::new());
+        let savings = Savings::new(&mut registry, &Flags { workload_series });
+        for (namespace, name) in workloads {
+            let owner = Some(Owner { kind: "Deployment".into(), name: name.to_string() });
+            let pod = Pod { namespace: namespace.to_string(), owner, ..Pod::default() };
+            savings.stopped(&pod, &api::Outcome { held: true, ..Default::default() }, &Story::default());
+        }
+        savings.forget_unused(Instant::now() + idle);
+        prometheus_text::encode(&mut page, &registry).unwrap();
+        let lines = page.lines().filter_map(|line| line.strip_prefix("workload_holds_total"));
+        let mut lines: Vec<_> = lines.map(|line| line.replace('"', "")).collect();
+        lines.sort();
+        lines
+    }
+
+    #[test]
+    fn totals_are_by_namespace_or_by_as_many_workloads_as_allowed() {
+        let stops = [("shop", "web"), ("shop", "api"), ("shop", "web"), ("shop", "cart")];
+        assert_eq!(holds(0, &stops, Duration::ZERO), ["{namespace=shop,workload=} 4"]);
+        let capped = ["{namespace=shop,workload=(other)} 2", "{namespace=shop,workload=deployment/web} 2"];
+        assert_eq!(holds(1, &stops, Duration::ZERO), capped);
+        assert_eq!(holds(1, &stops, REMEMBER * 2), [""; 0]);
+    }
+
+    #[test]
+    fn namespaces_are_capped_too() {
+        let names: Vec<_> = (0..MAX_NAMESPACES + 5).map(|number| number.to_string()).collect();
+        let lines = holds(0, &Vec::from_iter(names.iter().map(|name| (&**name, "web"))), Duration::ZERO);
+        assert_eq!((lines.len(), &*lines[0]), (MAX_NAMESPACES + 1, "{namespace=(other),workload=} 5"));
+    }
+}

@@ -1,0 +1,65 @@
+//! Counts what a pod serves once its stop has begun, and what it refuses once it has stopped listening.
+
+use std::collections::HashMap;
+use std::time::Instant;
+
+use super::socket::Socket;
+use crate::hold::Served;
+
+/// The kernel tells of a close a little late, so a connection is remembered for this many samples without it.
+const REMEMBER: u64 = 3;
+
+#[derive(Clone)]
+pub struct Tally {
+    pub served: Served,
+    /// By cookie: the exchanges that have been counted, and the sample at which it was last seen.
+    connections: HashMap<u64, (u32, u64)>,
+    samples: u64,
+    /// When the pod was last seen listening, and its count of resets then.
+    listened: (Instant, Option<u64>),
+}
+
+impl Tally {
+    /// What the connections that are `open` have carried so far does not count.
+    pub fn new(now: Instant, open: &[Socket]) -> Self {
+        Self {
+            served: Served::default(),
+            connections: open.iter().map(|socket| (socket.cookie, (exchanges(socket), 0))).collect(),
+            samples: 0,
+            listened: (now, None),
+        }
+    }
+
+    pub fn add(&mut self, socket: &Socket) {
+        let (counted, seen) = self.connections.entry(socket.cookie).or_insert_with(|| {
+            self.served.connections += 1;
+            (0, 0)
+        });
+        self.served.exchanges += u64::from(exchanges(socket).saturating_sub(*counted));
+        (*counted, *seen) = (exchanges(socket).max(*counted), self.samples);
+    }
+
+    pub fn sample(&mut self, now: Instant, open: &[Socket], listening: bool) {
+        self.samples += 1;
+        open.iter().for_each(|socket| self.add(socket));
+        self.connections.retain(|_, (_, seen)| self.samples < *seen + REMEMBER);
+        if listening {
+            self.listened = (now, None);
+        }
+        self.served.closed = (!listening).then_some(self.listened.0);
+    }
+
+    /// Call after a sample, with the namespace's count of the resets that it has sent for want of a listener.
+    pub fn resets(&mut self, now: Instant, count: u64) {
+        let resets = count.saturating_sub(*self.listened.1.get_or_insert(count));
+        if resets > self.served.resets {
+            (self.served.resets, self.served.resetting) = (resets, now - self.listened.0);
+        }
+    }
+}
+
+/// A request and its answer take a segment each. Handshakes and large messages make this too high, and
+/// calls that share a segment too low.
+fn exchanges(socket: &Socket) -> u32 {
+    socket.info.data_segments_in.min(socket.info.data_segments_out)
+}
