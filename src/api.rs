@@ -1,12 +1,14 @@
 //! The APIs between the proxy, the agent, the sidecar and the controller, generated from `proto/`.
 
 use std::marker::PhantomData;
+use std::time::{Duration, Instant};
 
 use prost::Message;
 use tonic::codec::{BufferSettings, Codec};
 use tonic_prost::{ProstDecoder, ProstEncoder};
 
 pub use crate::duration::millis;
+use crate::hold::Standing;
 
 tonic::include_proto!("drainhold.v1");
 
@@ -38,6 +40,23 @@ impl<T: Message + 'static, U: Message + Default + 'static> Codec for SmallCodec<
 impl From<&crate::routes::pod::Pod> for Pod {
     fn from(pod: &crate::routes::pod::Pod) -> Self {
         Self { uid: pod.uid.clone(), namespace: pod.namespace.clone(), name: pod.name.clone() }
+    }
+}
+
+impl Word {
+    /// Lays what the controller says now over what was known.
+    pub fn update(&self, now: Instant, standing: &mut Standing) {
+        match self.standing() {
+            word::Standing::Confirmed => {
+                let at = now.checked_sub(Duration::from_millis(self.confirmed_ms_ago));
+                standing.hear(at.unwrap_or(now), Some(false));
+            }
+            // A cloud never takes a deleted pod back, so this is a new leader that has not asked yet.
+            word::Standing::Routing
+                if matches!(standing, Standing::Confirmed(_)) && !self.binding.is_empty() => {}
+            word::Standing::Routing => standing.hear(now, Some(true)),
+            word::Standing::Blind => standing.hear(now, None),
+        }
     }
 }
 

@@ -8,10 +8,10 @@ use std::path::{Path, PathBuf};
 const MAY_USE: [(&str, &[&str]); 12] = [
     ("hold", &[]),
     ("routes", &["hold"]),
-    ("traffic", &["hold"]),
+    ("traffic", &["hold", "netlink"]),
     ("cluster", &["hold", "routes"]),
     ("balancer", &["hold", "routes", "cluster", "api"]),
-    ("stand_in", &["hold", "routes", "traffic", "cgroup"]),
+    ("stand_in", &["hold", "routes", "traffic", "cgroup", "netlink"]),
     ("controller", &["hold", "routes", "cluster", "balancer", "api", "events", "savings", "serve"]),
     ("sidecar", &["hold", "routes", "traffic", "api", "serve"]),
     (

@@ -18,6 +18,7 @@ pub mod host;
 #[cfg(test)]
 mod layers;
 pub mod log;
+mod netlink;
 pub mod proxy;
 pub mod routes;
 mod savings;

@@ -357,16 +357,25 @@ fn the_krew_manifest_names_each_archive_with_its_checksum_and_the_changelog_has_
     for architecture in ["amd64", "arm64"] {
         fs::write(folder.path().join(format!("drainhold-linux-{architecture}")), architecture).unwrap();
     }
-    let ran = run("package-plugin", &["https://git.example/drainhold", "v1.2.3", folder.path().to_str().unwrap()]);
+    let ran =
+        run("package-plugin", &["https://git.example/drainhold", "v1.2.3", folder.path().to_str().unwrap()]);
     assert!(ran.status.success(), "{ran:?}");
-    let manifest: Value = serde_saphyr::from_str(&fs::read_to_string(folder.path().join("drainhold-krew.yaml")).unwrap()).unwrap();
+    let manifest: Value =
+        serde_saphyr::from_str(&fs::read_to_string(folder.path().join("drainhold-krew.yaml")).unwrap())
+            .unwrap();
     let platforms = manifest["spec"]["platforms"].as_array().unwrap();
     assert_eq!(platforms.len(), 2);
     for platform in platforms {
-        let name = platform["uri"].as_str().unwrap().strip_prefix("https://git.example/drainhold/releases/download/v1.2.3/");
+        let name = platform["uri"]
+            .as_str()
+            .unwrap()
+            .strip_prefix("https://git.example/drainhold/releases/download/v1.2.3/");
         let archive = folder.path().join(name.unwrap());
-        assert!(output(Command::new("sha256sum").arg(&archive)).starts_with(platform["sha256"].as_str().unwrap()));
-        let binary = output(Command::new("tar").arg("-xOf").arg(&archive).arg(platform["bin"].as_str().unwrap()));
+        assert!(
+            output(Command::new("sha256sum").arg(&archive)).starts_with(platform["sha256"].as_str().unwrap())
+        );
+        let binary =
+            output(Command::new("tar").arg("-xOf").arg(&archive).arg(platform["bin"].as_str().unwrap()));
         assert_eq!(platform["selector"]["matchLabels"]["arch"], binary);
     }
     let version = output(Command::new(program("drainhold")).arg("--version")).replace("drainhold", "\n##");

@@ -28,17 +28,7 @@ impl Words {
                 .extract_if(.., |(binding, other)| *binding == word.binding && other.name == word.name)
                 .next();
             let mut standing = same.map(|(_, older)| older.standing).unwrap_or_default();
-            match word.standing() {
-                word::Standing::Confirmed => {
-                    let at = now.checked_sub(Duration::from_millis(word.confirmed_ms_ago));
-                    standing.hear(at.unwrap_or(now), Some(false));
-                }
-                // A cloud never takes a deleted pod back, so this is a new leader that has not asked yet.
-                word::Standing::Routing
-                    if matches!(standing, Standing::Confirmed(_)) && !word.binding.is_empty() => {}
-                word::Standing::Routing => standing.hear(now, Some(true)),
-                word::Standing::Blind => standing.hear(now, None),
-            }
+            word.update(now, &mut standing);
             self.balancers.push((word.binding, Balancer::new(kind, word.name, standing)));
         }
     }

@@ -6,6 +6,8 @@ use super::text::printable;
 use crate::hold::Story;
 
 const WIDTH: u64 = 30;
+/// The least time that the width stands for.
+const SHORTEST_MS: u64 = 4000;
 
 #[derive(Serialize, Clone, Debug, PartialEq)]
 pub struct Row {
@@ -48,7 +50,7 @@ impl Row {
 pub fn draw(rows: &[Row]) -> String {
     let mut rows = Vec::from_iter(rows);
     rows.sort_by_key(|row| row.until_ms);
-    let end = rows.last().map_or(0, |row| row.until_ms).max(1);
+    let end = rows.last().map_or(0, |row| row.until_ms).max(SHORTEST_MS);
     let column = |ms: u64| (ms as f64 / end as f64 * (WIDTH - 1) as f64).round() as usize;
     let line = |row: &Row| {
         let (fill, tip) = match row.kind {

@@ -4,7 +4,7 @@ use std::time::{Duration, Instant};
 
 use clap::ValueEnum;
 
-use crate::api::{self, word};
+use crate::api;
 use crate::duration;
 use crate::hold::{Balancer, Input, Kind, PodState, Policy, Request, Standing};
 
@@ -46,11 +46,7 @@ impl Known {
             // A kind that only a newer controller knows is waited for as the usual one.
             let kind_of_it = kind(&word.kind).unwrap_or(Kind::Ingress);
             let mut standing = before.unwrap_or(Standing::Blind(said.routing_ms_ago.map(ago)));
-            match word.standing() {
-                word::Standing::Confirmed => standing.hear(ago(word.confirmed_ms_ago), Some(false)),
-                word::Standing::Routing => standing.hear(now, Some(true)),
-                word::Standing::Blind => standing.hear(now, None),
-            }
+            word.update(now, &mut standing);
             let (class, same_as) = (said.class, said.same_as.as_deref().and_then(kind));
             self.balancers.push(Balancer {
                 class,
@@ -85,6 +81,7 @@ impl Known {
 #[cfg(test)]
 mod tests {
     use super::*;
+    use crate::api::word;
     use crate::hold::{Answer, Effect, Reason, Rule, Session, Trigger};
 
     const GRACE: Duration = Duration::from_secs(30);

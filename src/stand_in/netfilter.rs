@@ -3,9 +3,7 @@
 use std::io;
 use std::net::SocketAddr;
 
-use netlink_packet_core::{
-    NLM_F_APPEND, NLM_F_CREATE, NLM_F_DUMP, NLM_F_REQUEST, NetlinkMessage, NetlinkPayload,
-};
+use netlink_packet_core::{NLM_F_APPEND, NLM_F_CREATE, NLM_F_DUMP, NetlinkPayload};
 use netlink_packet_netfilter::conntrack::{ConntrackAttribute, ConntrackMessage, IPTuple, ProtoTuple, Tuple};
 use netlink_packet_netfilter::nftables::NfTablesMessage;
 use netlink_packet_netfilter::none::ControlMessage;
@@ -16,6 +14,8 @@ use netlink_packet_netfilter::{
 use netlink_sys::Socket;
 use netlink_sys::protocols::NETLINK_NETFILTER;
 use nix::sys::socket::{setsockopt, sockopt};
+
+use crate::netlink;
 
 /// A transaction is one datagram, and has the address of every sibling.
 const SEND_BUFFER: usize = 4 << 20;
@@ -86,12 +86,8 @@ impl Netfilter {
                 }
                 received => received?.0,
             };
-            let mut rest = &datagram[..];
-            while !rest.is_empty() {
-                let message =
-                    NetlinkMessage::<NetfilterMessage>::deserialize(rest).map_err(io::Error::other)?;
-                rest = rest.get((message.header.length as usize).next_multiple_of(4)..).unwrap_or_default();
-                match message.payload {
+            for payload in netlink::payloads(&datagram)? {
+                match payload {
                     NetlinkPayload::InnerMessage(answer) => answers.push(answer),
                     NetlinkPayload::Error(error) => failure = failure.or(Some(error.to_io())),
                     _ => {}
@@ -106,12 +102,7 @@ fn message(family: Family, inner: impl Into<NetfilterMessageInner>) -> Netfilter
 }
 
 fn encode(message: NetfilterMessage, flags: u16) -> Vec<u8> {
-    let mut message = NetlinkMessage::from(message);
-    message.header.flags = NLM_F_REQUEST | flags;
-    message.finalize();
-    let mut bytes = vec![0; message.buffer_len()];
-    message.serialize(&mut bytes);
-    bytes
+    netlink::request(message.into(), flags)
 }
 
 /// The source and the destination.

@@ -6,7 +6,7 @@ use std::net::{IpAddr, Ipv4Addr, Ipv6Addr};
 use std::os::fd::AsFd;
 use std::time::{Duration, Instant};
 
-use netlink_packet_core::{NLM_F_DUMP, NLM_F_REQUEST, NetlinkMessage, NetlinkPayload};
+use netlink_packet_core::{NLM_F_DUMP, NetlinkPayload};
 use netlink_packet_sock_diag::SockDiagMessage;
 use netlink_packet_sock_diag::constants::{AF_INET, AF_INET6, IPPROTO_TCP, TCP_ESTABLISHED, TCP_LISTEN};
 use netlink_packet_sock_diag::inet::nlas::Nla;
@@ -18,6 +18,7 @@ use tokio::net::UnixDatagram;
 
 use super::resets::Resets;
 use super::socket::{Info, Socket};
+use crate::netlink;
 
 /// The groups that announce each TCP socket as it is destroyed: IPv4 and IPv6. Dumps alone would
 /// miss the connections that open and close between two of them.
@@ -107,12 +108,7 @@ impl Diag {
     fn ask(&self, family: u8, socket_id: SocketId, flags: u16) -> io::Result<()> {
         let (states, extensions) = (StateFlags::all() - StateFlags::TIME_WAIT, ExtensionFlags::INFO);
         let request = InetRequest { family, protocol: IPPROTO_TCP, extensions, states, socket_id };
-        let mut message = NetlinkMessage::from(SockDiagMessage::InetRequest(request));
-        message.header.flags = NLM_F_REQUEST | flags;
-        message.finalize();
-        let mut bytes = vec![0; message.buffer_len()];
-        message.serialize(&mut bytes);
-        self.0.send(&bytes, 0).map(drop)
+        self.0.send(&netlink::request(SockDiagMessage::InetRequest(request).into(), flags), 0).map(drop)
     }
 }
 
@@ -145,11 +141,8 @@ impl Closes {
 fn receive(from: &netlink_sys::Socket, sockets: &mut Vec<Socket>) -> io::Result<bool> {
     let mut datagram = Vec::with_capacity(DATAGRAM);
     from.recv(&mut datagram, 0)?;
-    let mut rest = &datagram[..];
-    while !rest.is_empty() {
-        let message = NetlinkMessage::<SockDiagMessage>::deserialize(rest).map_err(io::Error::other)?;
-        rest = rest.get((message.header.length as usize).next_multiple_of(4)..).unwrap_or_default();
-        match message.payload {
+    for payload in netlink::payloads(&datagram)? {
+        match payload {
             NetlinkPayload::InnerMessage(SockDiagMessage::InetResponse(found)) => {
                 sockets.push(socket(&found))
             }

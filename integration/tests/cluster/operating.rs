@@ -9,7 +9,9 @@ use serde_json::{Value, json};
 fn check_and_status_follow_a_cluster_through_its_life() {
     let s = Scenario::new(&Lab::private(), 1, None);
     let web = s.deploy(Spec::web("web").ingress().sleep(1).annotation("drainhold/min-hold", "50"));
-    s.kubectl(&["create", "pdb", "web", "--selector=app=web", "--max-unavailable=1"]);
+    let unguarded = check(&s);
+    assert_eq!((unguarded.code, &*findings(&unguarded)[0]), (1, "risk no-disruption-budget"));
+    paste(&s, &unguarded.json()["findings"][0]);
     before_installing(&s);
     pasting_each_fix_clears_its_finding(&s);
     a_tenant_checks_what_they_may_see(&s);
@@ -253,6 +255,9 @@ fn a_hold_shows_from_the_laptop_and_on_the_node(s: &Scenario, pod: &str) {
     assert!(here["proxy_version"].is_string() && here["proxy_version"] == here["agent_version"]);
     // The agent writes Events with the chart's permissions.
     wait_until("the Event", || !s.lab.list(&s.path("events?fieldSelector=reason%3DHolding")).is_empty());
+    let live = s.lab.shell(&format!("kubectl drainhold explain {}/{pod}", s.namespace)).stdout;
+    let is_current = |line: &str| line.contains("->  waiting for") && line.ends_with("min-hold");
+    assert!(live.lines().any(is_current), "{live}");
 }
 
 fn each_way_to_lose_protection_is_told_apart(s: &Scenario) {

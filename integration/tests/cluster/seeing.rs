@@ -103,7 +103,13 @@ fn a_cluster_observes_with_no_change_to_its_host_and_then_holds_for_one_namespac
     let s = Scenario::new(&Lab::private(), 1, None);
     let untouched = "mode=observe,installer.enabled=false,kubelet.configure=false";
     let release = Release::install_with(&s, &["--wait", "--set", untouched]);
-    let specs = [Spec::web("slow").shutdown(6.0), Spec::web("quick"), Spec::web("sleepy").sleep(25)];
+    // Its companion keeps the pod's network up after the app has exited.
+    let linger = |spec: &mut Spec| spec.pod["spec"]["containers"][1]["env"][2]["value"] = json!("6");
+    let specs = [
+        Spec::web("slow").companion("other").with(linger),
+        Spec::web("quick"),
+        Spec::web("sleepy").sleep(25),
+    ];
     let [slow, quick, sleepy] = side_by_side(specs, |spec| roll(&s, spec, LATE)).try_into().unwrap();
     let refused =
         |told: &[(String, Value)]| told.iter().map(|(_, t)| t["refused"].as_u64().unwrap() as usize).sum();

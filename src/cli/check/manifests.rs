@@ -78,14 +78,18 @@ pub fn parse(name: &str, mut bytes: &[u8]) -> anyhow::Result<Vec<Manifest>> {
             max_nodes: MAX_BYTES,
             max_events: MAX_BYTES,
             max_depth: 128,
+            max_recorded_anchor_events: 200_000,
             enforce_alias_anchor_ratio: false,
         },
     };
     let mut all = Vec::new();
     for document in serde_saphyr::read_with_options::<_, Spanned<Value>>(&mut bytes, options) {
-        let mut document = document.map_err(|error| match error.location() {
-            Some(location) => anyhow!("{name}:{}: {error}", location.line()),
-            None => anyhow!("{name}: {error}"),
+        let mut document = document.map_err(|error| match (&error, error.location()) {
+            (serde_saphyr::Error::IOError { cause }, _) => {
+                anyhow!("{name} is not text in UTF-8 or UTF-16: {cause}")
+            }
+            (_, Some(location)) => anyhow!("{name}:{}: {error}", location.line()),
+            (_, None) => anyhow!("{name}: {error}"),
         })?;
         drop_nulls(&mut document.value);
         add(&mut all, &format!("{name}:{}", document.referenced.line()), document.value)?;

@@ -108,7 +108,7 @@ impl Snapshot {
 /// Adds the namespace and the UID that the API server would.
 fn complete(manifest: &mut Manifest, namespace: &str) {
     let is_global = manifest.kind == "Namespace" || manifest.kind.ends_with("Class");
-    let Some(metadata) = manifest.object["metadata"].as_object_mut() else { return };
+    let Some(metadata) = manifest.object.get_mut("metadata").and_then(Value::as_object_mut) else { return };
     if !is_global && metadata.get("namespace").is_none_or(|name| name == "") {
         metadata.insert("namespace".into(), namespace.into());
     }

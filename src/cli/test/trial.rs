@@ -26,7 +26,7 @@ use super::client::{Call, Target};
 use super::objects::{LABEL, Plan, REPLICAS, Side};
 use super::verdict::{OldPod, Record, Verdict};
 use crate::cli::api::Server;
-use crate::cli::text::printable;
+use crate::cli::text::{count, printable};
 use crate::cli::told::{self, clock_ms};
 
 const SIDES: [Side; 2] = [Side::Plain, Side::Held];
@@ -147,12 +147,12 @@ impl<'a> Trial<'a> {
         Ok(targets)
     }
 
-    async fn until_ready(&self, count: usize) -> anyhow::Result<()> {
+    async fn until_ready(&self, wanted: usize) -> anyhow::Result<()> {
         loop {
             let pods = self.pods().await?;
             let statuses = || pods.iter().flat_map(|pod| &pod.status);
             let conditions = || statuses().flat_map(|status| status.conditions.iter().flatten());
-            if conditions().filter(|c| c.type_ == "Ready" && c.status == "True").count() >= count {
+            if conditions().filter(|c| c.type_ == "Ready" && c.status == "True").count() >= wanted {
                 return Ok(());
             }
             let containers = statuses()
@@ -175,7 +175,7 @@ impl<'a> Trial<'a> {
             let unscheduled =
                 conditions().filter(|c| c.type_ == "PodScheduled").filter_map(|c| c.message.clone());
             let why = refusals.chain(unscheduled).next().map(|why| format!(": {why}")).unwrap_or_default();
-            self.say(&format!("waiting for {count} pods{why}"));
+            self.say(&format!("waiting for {wanted} pods{why}"));
             sleep(POLL * 4).await;
         }
     }
@@ -233,7 +233,7 @@ impl<'a> Trial<'a> {
             let live = pods.iter().filter(|pod| pod.metadata.deletion_timestamp.is_none());
             let (all, live) = (names(&pods), names(live));
             let left = self.record.borrow_mut().see_pods(&all, &live, now);
-            self.say(&format!("rolling under load: {left} old pods are left"));
+            self.say(&format!("rolling under load: {} left", count(left, "old pod")));
             if left == 0 {
                 break;
             }

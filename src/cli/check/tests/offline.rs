@@ -79,6 +79,13 @@ fn a_broken_document_is_named_with_its_file_and_line() {
     ] {
         assert!(after_one(text).starts_with(expected), "{}", after_one(text));
     }
+    assert!(
+        judge(b"kind: caf\xe9\n", false)
+            .err()
+            .unwrap()
+            .to_string()
+            .starts_with("all.yaml is not text in UTF-8")
+    );
 }
 
 #[test]
