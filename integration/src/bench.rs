@@ -17,9 +17,10 @@ use std::sync::atomic::{AtomicBool, Ordering};
 
 use crate::{block_on, sleep};
 
-pub const ALL: [(&str, fn()); 14] = [
+pub const ALL: [(&str, fn()); 15] = [
     ("rollouts", rollouts::late_balancer),
     ("simulation", simulation::run),
+    ("typical", simulation::typical),
     ("history", history::run),
     ("release", rollouts::release),
     ("relay", relay::run),

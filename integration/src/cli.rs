@@ -49,10 +49,10 @@ impl Lab {
 }
 
 impl Scenario {
-    /// Returns the flag for a kubeconfig that has the role `view` in this namespace, and nothing else.
-    pub fn tenant(&self) -> String {
+    /// Returns the flag for a kubeconfig that has this role in this namespace, and nothing else.
+    pub fn tenant(&self, role: &str) -> String {
         let account = format!("--serviceaccount={}:default", self.namespace);
-        self.kubectl(&["create", "rolebinding", "view", "--clusterrole=view", &account]);
+        self.kubectl(&["create", "rolebinding", role, "--clusterrole", role, &account]);
         let (token, file) =
             (self.kubectl(&["create", "token", "default"]), self.lab.dir.join(&self.namespace));
         std::fs::copy(self.lab.dir.join("kubeconfig"), &file).unwrap();

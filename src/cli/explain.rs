@@ -130,7 +130,7 @@ impl Explanation {
             (None, Some(_)) if deleted.is_none() => (State::Running, "It has not been deleted".into()),
             (None, _) => (
                 State::NoRecord,
-                "drainhold has no record of it: it had nothing to wait for, or its node has no agent".into(),
+                "drainhold has no record of it: it was not one to hold, or its node has no agent".into(),
             ),
         };
         let story = latest.and_then(|told| told.story.clone());

@@ -143,6 +143,18 @@ impl Node {
         Self { mode: Mode::configured(modes, pool).ok().flatten().or(self.mode), ..self }
     }
 
+    /// Makes it the node as the pods of a namespace with this mode find it.
+    pub fn set_namespace_mode(&mut self, own: Option<Mode>) {
+        let Some(mode) = self.mode.map(|mode| mode.with(own)).filter(|mode| Some(*mode) != self.mode) else {
+            return;
+        };
+        if self.has_proxy() {
+            self.state = if mode == Mode::Hold { NodeState::Protected } else { NodeState::NotHolding };
+            self.detail = format!("the namespace's mode is {mode}");
+        }
+        self.mode = Some(mode);
+    }
+
     /// Whether its stops would be held in the mode `hold`.
     pub fn has_proxy(&self) -> bool {
         matches!(self.state, NodeState::Protected | NodeState::NotHolding) && !self.only_observes()

@@ -59,6 +59,9 @@ pub struct Status {
     namespaces: Vec<namespaces::OwnMode>,
     /// Whether the user may not read the nodes, so that only Events tell of holds.
     from_events: bool,
+    /// It is of one namespace, which need not have a pod.
+    #[serde(skip)]
+    may_have_no_node: bool,
 }
 
 /// The optional parts are known only if the agent answered.
@@ -183,7 +186,10 @@ impl NodeStatus {
 impl Status {
     fn within(mut self, namespace: Option<&str>) -> Self {
         let is_in = |other: &str| namespace.is_none_or(|namespace| namespace == other);
+        let own = self.namespaces.iter().find(|own| Some(&*own.name) == namespace).map(|own| own.mode);
+        self.may_have_no_node = namespace.is_some();
         for status in &mut self.nodes {
+            status.node.set_namespace_mode(own);
             status.holds.iter_mut().for_each(|holds| holds.retain(|hold| is_in(&hold.namespace)));
             status.actions.iter_mut().for_each(|actions| actions.retain(|action| is_in(&action.namespace)));
         }
@@ -275,7 +281,8 @@ impl Report for Status {
             return self.sidecars.iter().all(sidecars::SidecarPod::is_covered);
         }
         let protected = |status: &NodeStatus| status.node.state == NodeState::Protected;
-        self.nodes.iter().any(protected) && self.nodes.iter().all(|s| protected(s) || s.node.pod.is_none())
+        (self.nodes.iter().any(protected) || (self.may_have_no_node && self.nodes.is_empty()))
+            && self.nodes.iter().all(|s| protected(s) || s.node.pod.is_none())
     }
 }
 

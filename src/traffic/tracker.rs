@@ -26,6 +26,8 @@ const SHORTEST_GAP: Duration = Duration::from_secs(1);
 const HELD_GAP: Duration = Duration::from_millis(100);
 /// No request is missed between two looks: a socket records when it last had data.
 const LONGEST_GAP: Duration = Duration::from_secs(30);
+/// How long after its timeout the kubelet of a starved node may close a probe. Until then it counts as unanswered.
+const LATE: Duration = Duration::from_secs(2);
 /// How many connections a glance takes in.
 const GLANCE: usize = 16;
 
@@ -120,7 +122,7 @@ impl Tracker {
         for socket in sockets.iter().filter(|socket| self.is_traffic(socket)) {
             let first_seen = self.undecided.get(&socket.cookie).copied().unwrap_or(now);
             let probes = self.filter.probes.iter().filter(|probe| may_be(&self.filter, probe, socket));
-            let lifetime = probes.map(|probe| probe.timeout).max().filter(|_| !self.is_known(socket));
+            let lifetime = probes.map(|probe| probe.timeout + LATE).max().filter(|_| !self.is_known(socket));
             // A probe that has timed out is closed by the kubelet, if not yet by the app.
             if lifetime.is_some_and(|lifetime| now <= first_seen + lifetime || !socket.established) {
                 undecided.insert(socket.cookie, first_seen);

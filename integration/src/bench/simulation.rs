@@ -4,7 +4,7 @@ use std::sync::Mutex;
 
 use super::at_most;
 use crate::side_by_side;
-use crate::simulation::{Cell, Company, LAGS, PROMPT, RATES, TOLERANCE, Workload, chart};
+use crate::simulation::{Cell, Company, LAGS, PROMPT, Pattern, RATES, TOLERANCE, Workload, chart};
 
 const STOPS: u32 = 2000;
 
@@ -50,6 +50,20 @@ pub fn run() {
             worst(&beside) * 100.0,
             worst(&others) * 100.0
         );
+    }
+}
+
+/// The cells of the benchmark `rollouts`, over many stops.
+pub fn typical() {
+    println!("| Requests a second | Lag | Stops that drop a request | With sleep 25 | Mean hold |");
+    for (rate, seed) in [0.3, 3.0, 30.0].into_iter().zip(0..) {
+        let workload =
+            Workload { pattern: Pattern::Poisson, pooled: true, company: Company::Monitoring, rate };
+        for cell in workload.simulate(&[3.0, 12.0, 40.0], STOPS, seed) {
+            let [held, slept] =
+                [cell.dropped, cell.dropped_by_sleep].map(|n| 100.0 * f64::from(n) / f64::from(STOPS));
+            println!("| {rate} | {} s | {held:.2}% | {slept:.2}% | {:.0} s |", cell.lag, cell.mean_hold);
+        }
     }
 }
 

@@ -108,13 +108,14 @@ fn wait_for_a_turn() {
     *next = now() + ROUND_COST / std::thread::available_parallelism().unwrap().get() as f64;
 }
 
-/// Of the processors' time over the next `SPARE_FOR` seconds, what is idle or spent at a low priority.
+/// Of the processors' time over the next `SPARE_FOR` seconds, what is idle. Work at a low priority in another
+/// session does not give way.
 fn spare_share() -> f64 {
     let ticks = || {
         let stat = std::fs::read_to_string("/proc/stat").unwrap();
         let all: Vec<f64> =
             stat.split_whitespace().skip(1).take(8).map(|ticks| ticks.parse().unwrap()).collect();
-        (all[1] + all[3], all.iter().sum::<f64>())
+        (all[3], all.iter().sum::<f64>())
     };
     let (before, (), after) = (ticks(), sleep(SPARE_FOR), ticks());
     (after.0 - before.0) / (after.1 - before.1)

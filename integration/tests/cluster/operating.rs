@@ -218,7 +218,7 @@ fn pasting_each_fix_clears_its_finding(s: &Scenario) {
 }
 
 fn a_tenant_checks_what_they_may_see(s: &Scenario) {
-    let flag = s.tenant();
+    let flag = s.tenant("view");
     let checked = s.lab.shell(&format!("kubectl drainhold check {flag} -n {} -o json", s.namespace));
     assert_eq!(checked.code, 0);
     // Nodes and TargetGroupBindings, but none of the kinds that the cluster lacks.

@@ -33,7 +33,7 @@ fn roll(s: &Scenario, spec: Spec, plan: Plan) -> (usize, Vec<(String, Value)>) {
 #[test]
 fn a_hold_tells_what_it_served_and_a_tenant_sees_it_live_and_afterwards() {
     let s = Scenario::with(Drainhold::agent("--workload-series 5"));
-    let tenant = s.tenant();
+    let tenant = s.tenant("view");
     let [fresh, pooled] = ["fresh", "pooled"].map(|name| s.deploy(Spec::web(name).ingress()));
     let series = |name, app: &App| {
         format!(r#"{name}_total{{namespace="{}",workload="deployment/{}"}}"#, s.namespace, app.name)
@@ -155,6 +155,9 @@ fn a_cluster_observes_with_no_change_to_its_host_and_then_holds_for_one_namespac
     assert!(elsewhere().contains("Observe mode"));
     let status = s.lab.shell("kubectl drainhold status").stdout;
     assert!(status.contains(&format!("{}   hold", s.namespace)), "{status}");
+
+    let code = |flags: &str| s.lab.shell(&format!("kubectl drainhold status {flags}")).code;
+    assert_eq!([code(""), code(&format!("-n {}", s.namespace)), code("-n default")], [1, 0, 0]);
 
     s.kubectl(&["label", "node", &s.node().name, "pool=canary"]);
     release.upgrade("poolLabel=pool,pools.canary.mode=hold");

@@ -128,7 +128,7 @@ fn a_silence_that_only_glances_show_calls_for_a_sample_and_does_not_space_the_lo
 fn a_connection_from_the_node_that_outlasts_a_probe_is_traffic() {
     let start = Instant::now();
     let mut tracker = tracker(start, &[]);
-    for (time, counted) in [(100, false), (1200, true)] {
+    for (time, counted) in [(100, false), (2500, false), (3200, true)] {
         tracker.sample(start + ms(time), start + ms(time), &[answered(1, NODE, 80)]);
         let activity = tracker.activity();
         assert_eq!(

@@ -52,7 +52,14 @@ fn main() {
 
     println!("\n{}\n{}", timeline::table(&runs), timeline::text(&runs));
     std::fs::write(&picture, timeline::svg(&runs)).unwrap();
-    println!("The timeline is also in {picture}.");
+    println!("The timeline is also in {picture}.\n");
+    let released = s.lab.list(&s.path("events?fieldSelector=reason%3DReleased"));
+    let explain = format!(
+        "drainhold explain {} -n {}",
+        released[0]["involvedObject"]["name"].as_str().unwrap(),
+        s.namespace
+    );
+    println!("$ {explain}\n{}", s.lab.shell(&format!("kubectl {explain}")).stdout);
 
     say("crashing one of three pods, whose app needs 5 s to start, behind an HAProxy that learns at once");
     for (name, stand_in) in [("unprotected", "false"), ("stood-in-for", "true")] {

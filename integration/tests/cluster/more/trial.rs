@@ -34,7 +34,7 @@ fn it_passes_through_a_service_and_an_ingress_and_fails_once_the_mode_is_off() {
     let traefik = Traefik::start(&s);
     let flags =
         format!("-n {} --ingress-class edge --ingress-address {} -o json", s.namespace, traefik.address);
-    let ran = test(&s, &flags);
+    let ran = test(&s, &format!("{flags} --image drainhold:dev {}", s.tenant("edit")));
     assert!(
         ran.code == 0
             && ran.json()["without_hold"]["failed"] != 0
