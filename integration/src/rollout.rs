@@ -19,6 +19,8 @@ pub struct Plan {
 
 pub struct Rollout {
     pub pods: Vec<Timeline>,
+    /// In the same order.
+    pub names: Vec<String>,
     pub requests: Requests,
 }
 
@@ -59,7 +61,7 @@ impl Rollout {
             signalled: scenario.signalled_at(pod),
             last_request: requests.last_to(pod).unwrap_or_default(),
         });
-        Self { pods: pods.collect(), requests }
+        Self { pods: pods.collect(), names: old, requests }
     }
 
     /// The longest that a pod outlived its place in the balancer. Negative if all stopped too soon.

@@ -109,6 +109,15 @@ impl Balancers {
 impl Inquiry {
     /// Takes in the answers that have come. Never waits.
     pub fn balancers(&mut self, now: Instant, pod: &Pod, cluster: &State) -> Vec<Balancer> {
+        let mut balancers = self.follow_routes(now, pod, cluster);
+        self.lookup.take_if(|fresh| *fresh.borrow());
+        balancers.extend(self.answers(now));
+        balancers.extend(self.awaited(now));
+        balancers
+    }
+
+    /// Returns the balancers that are not asked, and starts asking about the routes that are new.
+    fn follow_routes(&mut self, now: Instant, pod: &Pod, cluster: &State) -> Vec<Balancer> {
         let lost = self.contact.borrow().lost;
         let bindings_may_change = self.lookup.is_some() || self.balancers.cloud_rate.is_some();
         let mut older = bindings_may_change.then(|| std::mem::take(&mut self.about_routes));
@@ -133,10 +142,13 @@ impl Inquiry {
                 }
             }
         }
-        self.lookup.take_if(|fresh| *fresh.borrow());
+        balancers
+    }
 
+    /// The balancers that are asked, from here or by the controller.
+    fn answers(&mut self, now: Instant) -> Vec<Balancer> {
         let words = self.controller.as_ref().map(|controller| controller.words.borrow());
-        balancers.extend(self.about_pod.iter_mut().filter_map(|question| question(now)));
+        let mut balancers: Vec<_> = self.about_pod.iter_mut().filter_map(|question| question(now)).collect();
         balancers.extend(words.iter().flat_map(|words| words.of("")));
         for (route, questions) in &mut self.about_routes {
             let mut said: Vec<_> = questions.iter_mut().filter_map(|question| question(now)).collect();
@@ -148,14 +160,17 @@ impl Inquiry {
             balancers
                 .extend(said.is_empty().then(|| route.balancer(Standing::default())).into_iter().chain(said));
         }
-        let awaited = [
-            ("the API server's list of cloud balancers", self.lookup.is_some()),
-            ("the controller", words.is_some_and(|words| !words.has_answered)),
-        ];
-        let awaited = awaited.into_iter().filter(|(_, awaited)| *awaited && now >= self.since + PROMPT);
         balancers
-            .extend(awaited.map(|(name, _)| Balancer::new(Kind::Service, name.into(), Standing::default())));
-        balancers
+    }
+
+    /// Look-ups that are late, and might yet name a balancer.
+    fn awaited(&self, now: Instant) -> impl Iterator<Item = Balancer> {
+        let is_silent =
+            self.controller.as_ref().is_some_and(|controller| !controller.words.borrow().has_answered);
+        [("the API server's list of cloud balancers", self.lookup.is_some()), ("the controller", is_silent)]
+            .into_iter()
+            .filter(move |(_, awaited)| *awaited && now >= self.since + PROMPT)
+            .map(|(name, _)| Balancer::new(Kind::Service, name.into(), Standing::default()))
     }
 
     /// How long busy pods behind the same balancers went on getting requests.

@@ -47,7 +47,17 @@ pub fn rollouts() {
             );
             at_most("  failed with the sidecar", failed[1], failed[0], "requests");
             at_most("  later than the proxy", slack[1] - slack[0], 1.0, "s");
+            if (slack[1] - slack[0]).abs() > 1.0 {
+                [&proxied, &s].into_iter().zip(&runs).for_each(|(s, run)| explain(s, run));
+            }
         }
+    }
+}
+
+fn explain(s: &Scenario, run: &Rollout) {
+    for (name, pod) in run.names.iter().zip(&run.pods) {
+        let (last, signalled) = (pod.last_request - pod.deleted, pod.signalled - pod.deleted);
+        println!("    last request {last:.1} s, SIGTERM {signalled:.1} s. {}", s.event(name, "Released"));
     }
 }
 
