@@ -47,15 +47,20 @@ fn every_command_runs_as_written() {
     s.namespace = NAMESPACE.into();
     let web = s.deploy(Spec::web("web").ingress());
 
+    let mut pod = String::new();
     for page in PAGES {
         for (line, on_node) in commands(page) {
             // The Makefile runs the demo before this test, and CI the other.
             if matches!(line.split('#').next().unwrap().trim(), "make demo" | "make test") {
                 continue;
             }
+            // The lines after it are about the same pod.
+            if line.contains("delete pod") {
+                pod = web.pods().remove(0);
+            }
             let ran = match on_node {
                 true => Ran::of(lab.script().args(["on", &s.node().name, "sh", "-ec", &line])),
-                false => run(&s, &line, &registry.to_string(), &web.pods()[0]),
+                false => run(&s, &line, &registry.to_string(), &pod),
             };
             println!("$ {line}\n{}", ran.stdout);
             assert_eq!(ran.code, i32::from(line.contains("exits with 1")), "{page}: {line}\n{}", ran.stderr);
