@@ -57,7 +57,7 @@ pub fn rollouts() {
 fn explain(s: &Scenario, run: &Rollout) {
     for (name, pod) in run.names.iter().zip(&run.pods) {
         let (last, signalled) = (pod.last_request - pod.deleted, pod.signalled - pod.deleted);
-        println!("    last request {last:.1} s, SIGTERM {signalled:.1} s. {}", s.event(name, "Released"));
+        println!("    last request {last:.1} s, SIGTERM {signalled:.1} s. {}", s.event(name, ": Held "));
     }
 }
 

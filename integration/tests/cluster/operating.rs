@@ -256,7 +256,11 @@ fn a_hold_shows_from_the_laptop_and_on_the_node(s: &Scenario, pod: &str) {
     // The agent writes Events with the chart's permissions.
     wait_until("the Event", || !s.lab.list(&s.path("events?fieldSelector=reason%3DHolding")).is_empty());
     let live = s.lab.shell(&format!("kubectl drainhold explain {}/{pod}", s.namespace)).stdout;
-    let is_current = |line: &str| line.contains("->  waiting for") && line.ends_with("min-hold");
+    // A young hold's bar does not fill the width.
+    let is_current = |line: &str| {
+        let (bar, text) = line.split_once("waiting for").unwrap_or_default();
+        bar.trim_end().ends_with('>') && text.ends_with("min-hold")
+    };
     assert!(live.lines().any(is_current), "{live}");
 }
 
