@@ -22,9 +22,14 @@ pub enum Fault {
     ApiUnreachable,
     /// The kubelet's connection breaks while the proxy lives on. It needs a wired node.
     ConnectionCut,
+    /// The stop comes while systemd waits to restart it.
+    ProxyKilledAndStopped,
+    /// The bypass unit looks at the proxies, as it may long after a crash on a busy node.
+    BypassIsLate,
 }
 
 impl Fault {
+    /// Those that the soak draws from.
     pub const ALL: [Self; 12] = [
         Self::ProxyKilled,
         Self::ProxyFrozen,
@@ -48,6 +53,13 @@ impl Fault {
             Self::ProxyFrozen => "systemctl kill --kill-whom=main -s STOP 'drainhold-proxy-*'",
             Self::ProxyStopped => "systemctl stop --no-block 'drainhold-proxy-*'",
             Self::ProxyRestarted => "systemctl restart --no-block 'drainhold-proxy-*'",
+            Self::ProxyKilledAndStopped => {
+                "unit=$(systemctl show -P Id 'drainhold-proxy-*'); systemctl kill -s KILL $unit
+                 while [ $(systemctl show -P SubState $unit) = running ]; do :; done
+                 while [ $(systemctl show -P SubState $unit) = stop-post ]; do :; done
+                 systemctl stop --no-block $unit"
+            }
+            Self::BypassIsLate => "systemctl start --no-block drainhold-bypass",
             Self::Upgraded => {
                 node.install();
                 return true;

@@ -62,7 +62,7 @@ pub fn proxy(record: &Record, flags: &Flags, binary: &Path) -> String {
     let Flags { agent, proxy_log_format, proxy_log_level, .. } = flags;
     let (binary, folder) = (binary.display(), folder_of(listen).display());
     let crash_note = socket::crash_note(listen).display().to_string();
-    let max_hold = flags.max_hold.as_millis();
+    let (owner, max_hold) = (owner_note(listen), flags.max_hold.as_millis());
     format!(
         "{HEADER}
 [Unit]
@@ -78,9 +78,11 @@ TimeoutStartSec=15
 ExecStartPre=+/bin/sh -c 'mkdir -p {folder}'
 ExecStart={binary} proxy --listen {listen} --runtime {runtime} --agent {agent} --max-hold {max_hold}ms \
 --runtime-may-be-late --log-format {proxy_log_format} --log-level {proxy_log_level}
+ExecStartPost=-+/bin/sh -c 'echo %n >{owner}'
 # One that dies while it is stopping comes back too, or the kubelet would have its pods killed.
 # At other times that start would wait for systemd's own, and use up the start limit meanwhile.
 ExecStopPost=-+/bin/sh -c 'case $$SERVICE_RESULT in signal|core-dump|watchdog) touch {crash_note}; \
+  grep -qx %n {owner} && echo %n crashed >{owner}; \
   systemctl list-jobs --no-legend %n | grep -qw stop && systemctl start --no-block %n;; esac; systemctl start --no-block {BYPASS}'
 SyslogIdentifier=drainhold
 Restart=always
@@ -112,9 +114,11 @@ pub fn unordered(proxy: &str) -> String {
 /// Runs whenever a proxy exits, and acts only once systemd has no other and has stopped trying.
 ///
 /// After one crash the kubelet must not reach containerd: its next call would kill the pods in
-/// mid-stop. Another proxy in `stop-sigterm` has given up the endpoint, so it does not count.
+/// mid-stop. So a proxy whose restart was cancelled by a stop gets one more try. One in `stop-sigterm`
+/// counts only if it was the last to take the endpoint.
 pub fn bypass(record: &Record) -> String {
     let Record { listen, runtime, .. } = record;
+    let owner = owner_note(listen);
     format!(
         r#"{HEADER}
 [Unit]
@@ -127,6 +131,10 @@ SyslogIdentifier=drainhold
 ExecStart=/bin/sh -c 'while sleep 0.2; do \
   states=$$(systemctl show --property=SubState --value "drainhold-proxy-*.service") || continue; \
   case $$states in *running*) exit 0;; *start*|*post*|*final*|*watchdog*) continue;; esac; \
+  if [ -s {owner} ] && read -r unit crashed <{owner}; then \
+    case $$(systemctl show --property=SubState --value $$unit) in dead|failed) ;; *) continue;; esac; \
+    if [ -n "$$crashed" ]; then echo $$unit >{owner}; systemctl start --no-block $$unit; continue; fi; \
+  fi; \
   ln -sfn {runtime} {listen}.bypass && mv -fT {listen}.bypass {listen} || exit 1; \
   echo "bypass: no proxy is running, so this node is unprotected"; exit 0; \
   done'
@@ -152,6 +160,11 @@ Restart=on-failure
 RestartSec=2
 "
     )
+}
+
+/// Holds the unit that last took the endpoint, and a second word if it has crashed since.
+fn owner_note(listen: &Path) -> String {
+    listen.with_added_extension("owner").display().to_string()
 }
 
 fn folder_of(socket: &Path) -> &Path {

@@ -97,6 +97,16 @@ fn a_proxy_that_is_being_uninstalled_is_killed() {
 }
 
 #[test]
+fn a_crashed_proxy_comes_back_though_a_stop_cancels_its_restart() {
+    strike(&[Fault::ProxyKilledAndStopped]);
+}
+
+#[test]
+fn a_crashed_proxy_that_is_back_and_leaving_keeps_the_endpoint() {
+    strike(&[Fault::ProxyKilled, Fault::ProxyStopped, Fault::BypassIsLate]);
+}
+
+#[test]
 fn a_proxy_is_stopped_after_the_connection_was_cut() {
     strike(&[Fault::ConnectionCut, Fault::ProxyStopped]);
 }
