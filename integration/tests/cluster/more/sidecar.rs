@@ -59,7 +59,14 @@ fn a_rollout_fails_no_request_and_the_pods_that_need_a_restart_are_named() {
     let findings = check["findings"].as_array().unwrap().iter();
     let findings: Vec<_> =
         findings.map(|finding| format!("{} {}", finding["code"], finding["workload"])).collect();
-    assert_eq!(findings, [r#""no-sidecar" "deployment/old""#, r#""own-hook" "deployment/hooked""#]);
+    let expected = [
+        ("no-disruption-budget", "hooked"),
+        ("no-disruption-budget", "old"),
+        ("no-sidecar", "old"),
+        ("no-disruption-budget", "web"),
+        ("own-hook", "hooked"),
+    ];
+    assert_eq!(findings, expected.map(|(code, name)| format!(r#""{code}" "deployment/{name}""#)));
     let status = s.lab.shell("drainhold status");
     assert!(
         status.stdout.contains("2 of 6 pods covered by a sidecar, 2 needs-restart, 2 own-hook"),
